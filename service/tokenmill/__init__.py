@@ -1,0 +1,1 @@
+"""An LLM inference server on ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""HTTP: each protocol translates to one request type, and back from one event stream."""

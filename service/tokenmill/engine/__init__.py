@@ -1,0 +1,1 @@
+"""Continuous batching. A step reads: schedule, run, sample, emit."""

@@ -1,0 +1,55 @@
+"""The export's child process: reads a job from its input, and writes progress lines to its output."""
+
+import logging
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+
+from tokenmill.errors import TokenmillError
+from tokenmill.store.job import ExportJob, Progress
+
+
+def main() -> int:
+    job = ExportJob.model_validate_json(sys.stdin.buffer.readline())
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)  # Whatever a library prints stays off the channel.
+
+    def report(progress: Progress) -> None:
+        print(progress.model_dump_json(), file=channel, flush=True)
+
+    report(Progress(stage="Starting the exporter", fraction=0.0))
+    try:
+        _run(job, report)
+    except Exception as error:
+        message = str(error) if isinstance(error, TokenmillError) else f"{type(error).__name__}: {error}"
+        report(Progress(stage="Failed", fraction=1.0, error=message))
+        return 1
+    return 0
+
+
+def _run(job: ExportJob, report: Callable[[Progress], None]) -> None:
+    import torch
+    import transformers
+
+    from tokenmill.export.pipeline import export
+    from tokenmill.runtime.session import use_threads
+
+    # The check decides whether the export is right. The libraries' remarks would only bury the progress.
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    torch.set_num_threads(job.threads)
+    use_threads(job.threads)
+    export(job, report)
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)  # The parent holds this pipe open for as long as it lives.
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

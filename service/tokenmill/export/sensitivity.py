@@ -1,0 +1,73 @@
+"""Finds the matmuls that int8 harms most, and the plans that spare them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from tokenmill.export.checkpoint import Checkpoint, Projection
+from tokenmill.export.quantize import quantize, rotate
+from tokenmill.export.reference import Passage, joined, kl_divergence
+from tokenmill.store.manifest import PrecisionPlan
+
+_PROBE_TOKENS = 12
+_PROBES_PER_PASS = 64
+
+
+def plans(checkpoint: Checkpoint, sample: list[Passage]) -> Iterator[PrecisionPlan]:
+    """Plans from the fastest to the most exact. All but the first cost a measurement, so ask lazily."""
+    yield PrecisionPlan()
+    starts = torch.tensor(sorted({passage.tokens[0] for passage in sample}))[:, None]
+    precise_first_token = _worst(_damage(checkpoint, starts), 0.98)
+    yield PrecisionPlan(precise_first_token=precise_first_token)
+    damage = _damage(checkpoint, torch.tensor([joined(sample, _PROBE_TOKENS)]))
+    for share in (0.3, 0.6, 0.8, 0.95):
+        yield PrecisionPlan(precise_first_token=precise_first_token, in_float=_worst(damage, share))
+    yield PrecisionPlan(in_float=frozenset(checkpoint.projections))
+
+
+def _worst(damage: dict[str, float], share: float) -> frozenset[str]:
+    """The fewest layers that together do this share of the damage."""
+    chosen, remaining = set(), share * sum(damage.values())
+    for name in sorted(damage, key=damage.__getitem__, reverse=True):
+        if remaining <= 0:
+            break
+        chosen.add(name)
+        remaining -= damage[name]
+    return frozenset(chosen)
+
+
+@torch.no_grad()
+def _damage(checkpoint: Checkpoint, probe: Tensor) -> dict[str, float]:
+    """KL with one layer alone in int8, for each layer. Copies of the probe in one batch test many at once.
+
+    Position 0 has a cure of its own, so it counts only where the probe has no other position.
+    """
+    names, damage = list(checkpoint.projections), {}
+    scored = max(1, probe.shape[1] - 1)
+    for first in range(0, len(names), _PROBES_PER_PASS):
+        group = names[first : first + _PROBES_PER_PASS]
+        copies = len(group) + 1  # The last one stays exact.
+        with ExitStack() as hooks:
+            for copy, name in enumerate(group):
+                projection = checkpoint.projections[name]
+                hook = partial(_round_one_copy, projection, copy, copies)
+                hooks.enter_context(projection.module.register_forward_hook(hook))
+            output = checkpoint.model(probe.repeat(copies, 1), use_cache=False, logits_to_keep=scored)
+        *rounded, exact = output.logits.chunk(copies)
+        damage |= {
+            name: kl_divergence(exact, kl).mean().item() for name, kl in zip(group, rounded, strict=True)
+        }
+    return damage
+
+
+def _round_one_copy(
+    projection: Projection, copy: int, copies: int, module: nn.Module, inputs: tuple[Tensor], output: Tensor
+) -> None:
+    x, weight = (
+        quantize(rotate(t)).restored() for t in (inputs[0].chunk(copies)[copy], projection.weight.float())
+    )
+    bias = None if projection.bias is None else projection.bias.float()
+    output.chunk(copies)[copy].copy_(nn.functional.linear(x, weight, bias))

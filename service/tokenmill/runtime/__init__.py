@@ -1,0 +1,1 @@
+"""Runs exported graphs. The only code that imports onnxruntime."""

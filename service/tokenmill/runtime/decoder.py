@@ -1,0 +1,51 @@
+"""What the engine needs from a graph, whatever its layout."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Tokens to append to one cache row. Whatever the row held from `start` on is overwritten."""
+
+    row: int
+    start: int
+    tokens: Sequence[int]
+    logits: int  # How many of the last tokens need logits.
+
+
+@dataclass(frozen=True)
+class Limits:
+    rows: int
+    context: int  # The most tokens in one row.
+    span: int  # The most tokens in a step's longest span.
+    side_span: int  # The most tokens in each of its other spans. 0 allows one span a step.
+    ragged: bool  # Whether the spans of a step may differ in start and length.
+    repeatable: bool  # Whether logits are the same bits under any schedule.
+    token_bytes: int  # Cache memory per token.
+    row_slack: int  # Tokens' worth of memory that a row in use takes beyond its length.
+
+    def row_bytes(self, length: int) -> int:
+        return (length + self.row_slack) * self.token_bytes if length else 0
+
+
+class Decoder(Protocol):
+    """Owns the cache: one row per request, written in place."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    def run(self, spans: Sequence[Span]) -> Logits:
+        """The logits that the spans ask for, in order. The caller may change them, until the next run."""
+
+    def copy_prefix(self, source: int, target: int, length: int) -> None:
+        """Copies a row's first `length` tokens to another row."""
+
+    def truncate(self, row: int, length: int) -> None:
+        """Gives back the memory of all but a row's first `length` tokens."""

@@ -1,0 +1,1 @@
+"""Loaded models, validated requests and their event streams. Knows no HTTP."""

@@ -1,0 +1,1 @@
+"""Checkpoints' identities, and the folders that exports live in."""

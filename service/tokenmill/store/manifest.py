@@ -1,0 +1,154 @@
+"""The manifest: what a model folder holds, where it came from, and how it checked out."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from tokenmill.errors import ModelFolderError
+
+FORMAT_VERSION = 1
+EXPORTER_VERSION = 1  # Raise it when the same checkpoint would give a different folder.
+
+MANIFEST = "tokenmill.json"
+GRAPH = "model.onnx"
+WEIGHTS = "model.onnx.data"
+TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+
+Precision = Literal["int8", "fp32"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Identity(Record):
+    """Two exports with the same identity are interchangeable."""
+
+    content: str  # The hub commit, or a hash of a local checkpoint's files.
+    precision: Precision
+    layout: Literal["packed"] = "packed"
+    exporter: int = EXPORTER_VERSION
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:12]
+
+
+class Origin(Record):
+    name: str  # The hub id, or the name of the local folder.
+    revision: str | None  # As it was asked for. None for a local folder.
+
+
+class Geometry(Record):
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    context: int
+
+
+class GenerationDefaults(Record):
+    stop_token_ids: list[int]
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+class Agreement(Record):
+    """How closely the export followed transformers over some positions."""
+
+    positions: int
+    max_logit_difference: float
+    mean_kl: float
+    same_top_token: float
+
+
+class Verification(Record):
+    gate: str
+    overall: Agreement
+    parts: dict[str, Agreement]
+    repeatable: bool  # Whether different schedules gave the same bits.
+
+    def table(self) -> str:
+        lines = [
+            f"{'Against transformers':22}{'positions':>10}{'logit diff':>12}{'mean KL':>10}{'same top':>10}"
+        ]
+        for name, found in [*sorted(self.parts.items()), ("overall", self.overall)]:
+            figures = f"{found.max_logit_difference:12.3g}{found.mean_kl:10.2g}{found.same_top_token:10.1%}"
+            lines.append(f"  {name:20}{found.positions:10}{figures}")
+        same = "the same" if self.repeatable else "not always the same"
+        return "\n".join([*lines, f"Passed: {self.gate}. Logits are {same} under different schedules."])
+
+
+class PrecisionPlan(Record):
+    """The layers of an int8 export that needed more than int8."""
+
+    precise_first_token: frozenset[str] = frozenset()
+    in_float: frozenset[str] = frozenset()
+
+
+class StoredFile(Record):
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        with path.open("rb") as file:
+            return cls(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+
+
+class Signature(Record):
+    """Each of the graph's inputs and outputs, with its type and shape."""
+
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    created: int  # Unix time.
+    identity: Identity
+    origin: Origin
+    architecture: str
+    geometry: Geometry
+    generation: GenerationDefaults
+    special_tokens: dict[str, str]
+    plan: PrecisionPlan
+    verification: Verification
+    signature: Signature
+    files: dict[str, StoredFile]
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_text(self.model_dump_json(indent=2), encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Reads a folder's manifest, and checks that the files it lists are there at full size."""
+        path = folder / MANIFEST
+        try:
+            fields = json.loads(path.read_bytes())
+            if (version := fields["format_version"]) > FORMAT_VERSION:
+                raise ModelFolderError(
+                    f"{folder} has format version {version}. Upgrade Tokenmill to open it."
+                )
+            manifest = cls.model_validate(fields)
+        except (OSError, ValueError, ValidationError, KeyError, TypeError) as error:
+            raise ModelFolderError(f"{path} is not a readable manifest: {error}") from error
+        for name, stored in manifest.files.items():
+            file = folder / name
+            if not file.is_file() or file.stat().st_size != stored.size:
+                raise ModelFolderError(
+                    f"{file} is missing, or is not the {stored.size} bytes that were exported."
+                )
+        return manifest
+
+
+def is_model_folder(path: Path) -> bool:
+    return (path / MANIFEST).is_file()

@@ -1,0 +1,43 @@
+"""Turns tokens into text one at a time, although a token's text depends on its neighbours."""
+
+from collections.abc import Sequence
+
+from tokenmill.text.tokenizer import Tokenizer
+
+_UNFINISHED = "\ufffd"  # What a character decodes to until its last byte has come.
+_CONTEXT = 8
+_LONGEST_WINDOW = 64
+
+
+class Detokenizer:
+    """Decodes a window of recent tokens, and gives out what is new in it.
+
+    The window starts with tokens that were already given out, because SentencePiece drops a space
+    that opens a text. A character that is still unfinished when the reply ends is left out.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._decode = tokenizer.decode
+        self._restart(list(prompt[-_CONTEXT:]))
+
+    def add(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode(self._window)
+        finished = text.rstrip(_UNFINISHED)
+        if len(self._window) >= _LONGEST_WINDOW and len(text) - len(finished) > _LONGEST_WINDOW // 2:
+            finished = text  # No character is this long. These bytes are not text and never will be.
+        new = finished[self._given :]
+        self._given += len(new)
+        if new and finished == text and len(self._window) > 2 * _CONTEXT:
+            self._restart(self._window[-_CONTEXT:])
+        return new
+
+    def _restart(self, context: list[int]) -> None:
+        # Start at a whole character: a byte-fallback decoder spoils a whole run of bytes for one stray byte.
+        whole = (
+            start
+            for start in range(len(context))
+            if not self._decode(context[start:]).startswith(_UNFINISHED)
+        )
+        self._window = context[next(whole, len(context)) :]
+        self._given = len(self._decode(self._window).rstrip(_UNFINISHED))
