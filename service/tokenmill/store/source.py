@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
+import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from tokenmill.errors import CheckpointError
 from tokenmill.store.manifest import Origin, Record, StoredFile
@@ -57,7 +59,7 @@ def local_source(folder: Path) -> Source:
 
 def hub_origin(model: str, revision: str | None) -> Origin:
     try:
-        hub.utils.validate_repo_id(model)  # type: ignore[attr-defined]
+        validate_repo_id(model)
     except hub_errors.HFValidationError:
         raise CheckpointError(f"{model!r} is neither a folder nor a Hugging Face model id.") from None
     return Origin(name=model, revision=revision or "main")
@@ -101,11 +103,7 @@ def _hub_errors(origin: Origin) -> Iterator[None]:
         raise CheckpointError(
             f"There is no folder or Hugging Face model {origin.name!r}. If it is private, set HF_TOKEN."
         ) from None
-    except (
-        hub_errors.HTTPError,
-        hub_errors.OfflineModeIsEnabled,
-        hub_errors.LocalEntryNotFoundError,
-    ) as error:  # type: ignore[attr-defined]
+    except (httpx2.HTTPError, hub_errors.OfflineModeIsEnabled, hub_errors.LocalEntryNotFoundError) as error:
         cause = str(error).partition("\n")[0]
         raise HubUnreachableError(f"Cannot get {origin.name} from Hugging Face: {cause}") from None
 
