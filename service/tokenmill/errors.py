@@ -22,11 +22,15 @@ class InvalidRequestError(TokenmillError):
 
     def __init__(self, field: str | None, problem: str) -> None:
         super().__init__(f"{field}: {problem}" if field else problem)
-        self.field = field
+        self.field, self.problem = field, problem
 
 
-class UnknownModelError(InvalidRequestError):
-    """A request names a model that is not served."""
+class NotFoundError(InvalidRequestError):
+    """A request names a model or an export job that is not there."""
+
+
+class ConflictError(TokenmillError):
+    """A model is in use, or its name is."""
 
 
 class NotReadyError(TokenmillError):
@@ -34,7 +38,7 @@ class NotReadyError(TokenmillError):
 
 
 class OverloadedError(TokenmillError):
-    """The queue is full."""
+    """The queue is full, or a request waited in it for too long."""
 
 
 class GenerationError(TokenmillError):

@@ -3,8 +3,8 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,13 @@ from tokenmill.runtime.decoder import Logits
 
 _LANES = 512  # Vocabulary-wide work is first reduced to about this many groups.
 _GREEDY_BELOW = 1e-5
+_LOWEST = np.finfo(np.float32).min
 
 
 @dataclass(frozen=True)
 class Sampling:
     seed: int = 0
+    choice: int = 0  # Which of a request's `n` replies this is.
     temperature: float = 1.0
     top_k: int = 0  # 0 keeps every token.
     top_p: float = 1.0
@@ -26,26 +28,26 @@ class Sampling:
     repetition_penalty: float = 1.0  # On the prompt's tokens and the output's.
     presence_penalty: float = 0.0  # These two are on the output's only.
     frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
 
 class Sampler:
-    def __init__(self, options: Sampling, prompt: Sequence[int], vocabulary: int) -> None:
-        """Ids from `vocabulary` on only pad the model's embedding, and are never picked."""
-        self._options, self._vocabulary = options, vocabulary
+    def __init__(self, options: Sampling, prompt: Sequence[int]) -> None:
+        self._options = options
+        self._biased = np.fromiter(options.logit_bias, np.intp)
+        self._biases = np.fromiter(options.logit_bias.values(), np.float32)
         self._seen = set(prompt) if options.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
         self._position = 0
 
     def sample(self, logits: Logits) -> int:
         """The next token, which then counts as output. Overwrites `logits`."""
+        options = self._options
         self._penalize(logits)
-        logits = logits[: self._vocabulary]
-        token = int(logits.argmax())
-        if not math.isfinite(logits[token]):  # argmax finds a NaN, if there is one.
-            raise GenerationError("The model gave logits that are not finite.")
-        if self._options.temperature >= _GREEDY_BELOW:
-            tokens, weights = candidates(logits, float(logits[token]), self._options)
-            index = _draw(weights, uniform(self._options.seed, self._position))
+        token = best_of(logits)
+        if options.temperature >= _GREEDY_BELOW:
+            tokens, weights = candidates(logits, float(logits[token]), options)
+            index = _draw(weights, uniform(options.seed, options.choice, self._position))
             token = index if tokens is None else int(tokens[index])
         self._position += 1
         self._seen.add(token)
@@ -54,6 +56,8 @@ class Sampler:
 
     def _penalize(self, logits: Logits) -> None:
         options = self._options
+        if options.logit_bias:
+            logits[self._biased] += self._biases
         if options.repetition_penalty != 1:
             seen = np.fromiter(self._seen, np.intp, len(self._seen))
             scores = logits[seen]
@@ -65,18 +69,27 @@ class Sampler:
             logits[list(self._counts)] -= options.presence_penalty + options.frequency_penalty * counts
 
 
-def uniform(seed: int, position: int) -> float:
+def best_of(logits: Logits) -> int:
+    token = int(logits.argmax())
+    if not math.isfinite(logits[token]):  # argmax finds a NaN, if there is one.
+        raise GenerationError("the model gave logits that are not finite.")
+    return token
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
     """A number in [0, 1). With no state to advance, pauses and rejected drafts cannot disturb it."""
-    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8).digest()
+    digest = hashlib.blake2b(f"{seed} {choice} {position}".encode(), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
 def candidates(logits: Logits, largest: float, options: Sampling) -> tuple[NDArray[np.intp] | None, Logits]:
     """The tokens that pass top-k, top-p and min-p (None for all), and their relative probabilities."""
-    tokens = _top_k(logits, options.top_k) if 0 < options.top_k < len(logits) else None
+    tokens = top_k(logits, options.top_k) if 0 < options.top_k < len(logits) else None
     weights = (logits if tokens is None else logits[tokens]) - np.float32(largest)
     weights /= np.float32(options.temperature)
-    np.exp(np.maximum(weights, -80, out=weights), out=weights)  # Denormal results would be slow.
+    possible = weights > -80  # Denormal results would be slow, and a forbidden token must get exactly 0.
+    np.exp(np.maximum(weights, -80, out=weights), out=weights)
+    weights *= possible
     floor = max(options.min_p, _top_p_floor(weights, options.top_p) if options.top_p < 1 else 0)
     if not floor:
         return tokens, weights
@@ -84,12 +97,15 @@ def candidates(logits: Logits, largest: float, options: Sampling) -> tuple[NDArr
     return kept if tokens is None else tokens[kept], weights[kept]
 
 
-def _top_k(logits: Logits, k: int) -> NDArray[np.intp]:
+def top_k(logits: Logits, k: int) -> NDArray[np.intp]:
+    """The k best tokens and those that tie with them, in the order of their ids."""
     pool = logits
     if k <= _LANES // 2 and len(logits) >= 2 * _LANES:
         # At least k tokens reach the k-th largest of the groups' maxima, and few more do.
         pool = logits[: len(logits) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
-    tokens = np.flatnonzero(logits >= np.partition(pool, -k)[-k])
+    tokens = np.flatnonzero(logits >= max(np.partition(pool, -k)[-k], _LOWEST))
+    if len(tokens) <= k:
+        return tokens
     scores = logits[tokens]
     kept: NDArray[np.intp] = tokens[scores >= np.partition(scores, -k)[-k]]
     return kept
@@ -113,8 +129,8 @@ def _draw(weights: Logits, point: float) -> int:
         totals = np.add.reduceat(weights, np.arange(0, len(weights), _LANES))
         running = totals.cumsum(dtype=np.float64)
         group = int(running.searchsorted(point * running[-1], "right"))
-        point = 1 - (running[group] - point * running[-1]) / totals[group]
+        point = min(max(1 - (running[group] - point * running[-1]) / totals[group], 0), 1 - 1e-12)
         first = group * _LANES
         weights = weights[first : first + _LANES]
     running = weights.cumsum(dtype=np.float64)
-    return first + min(int(running.searchsorted(point * running[-1], "right")), len(weights) - 1)
+    return first + int(running.searchsorted(point * running[-1], "right"))

@@ -1,13 +1,16 @@
 """One model's step: schedule, run, sample, emit."""
 
 import logging
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 
 from tokenmill.engine.events import Event, Failure
+from tokenmill.engine.generation import Generation
 from tokenmill.engine.scheduler import Scheduler, Work
-from tokenmill.engine.sequence import Generation
-from tokenmill.runtime.decoder import Decoder, Logits
+from tokenmill.engine.speculation import Speculator
+from tokenmill.errors import GenerationError, OverloadedError, TokenmillError
+from tokenmill.runtime.decoder import Decoder, Logits, Span
 
 log = logging.getLogger(__name__)
 
@@ -15,13 +18,18 @@ log = logging.getLogger(__name__)
 @dataclass
 class Totals:
     prompt_tokens: int = 0
+    cached_tokens: int = 0
     generation_tokens: int = 0
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
+    steps: int = 0
+    model_seconds: float = 0
     endings: Counter[str] = field(default_factory=Counter)
 
 
 class Worker:
-    def __init__(self, decoder: Decoder, scheduler: Scheduler) -> None:
-        self._decoder = decoder
+    def __init__(self, decoder: Decoder, scheduler: Scheduler, speculator: Speculator) -> None:
+        self._decoder, self._speculator = decoder, speculator
         self._generations: dict[int, Generation] = {}
         self.scheduler = scheduler
         self.totals = Totals()
@@ -39,36 +47,65 @@ class Worker:
             self._end(sequence, "abort")
 
     def step(self) -> list[Event]:
-        step = self.scheduler.schedule()
-        if not step:
-            return []
+        events: list[Event] = [
+            self._fail(sequence.id, OverloadedError("The request waited too long in the queue."), "timeout")
+            for sequence in self.scheduler.overdue()
+        ]
+        if not (step := self.scheduler.schedule()):
+            return events
+        guesses = self._guesses(step)
+        spans = [work.span.followed_by(guessed) for work, guessed in zip(step, guesses, strict=True)]
         try:
-            logits = iter(self._decoder.run([work.span for work in step]))
+            logits = self._run(spans)
         except Exception as error:
             log.exception("A model step failed")
-            return [self._fail(work.sequence.id, error) for work in step]
-        for work in step:
+            return events + [self._fail(work.sequence.id, _as_failure(error)) for work in step]
+        for work, span, guessed in zip(step, spans, guesses, strict=True):
             work.sequence.computed += len(work.span.tokens)
-        return [self._extend(work, next(logits)) for work in step if work.span.logits]
+            if span.logits:
+                events += self._advance(self._generations[work.sequence.id], logits[: span.logits], guessed)
+                logits = logits[span.logits :]
+        return events
 
-    def _extend(self, work: Work, logits: Logits) -> Event:
-        generation = self._generations[work.sequence.id]
-        if not generation.completion_tokens:
-            self.totals.prompt_tokens += generation.prompt_tokens
+    def _guesses(self, step: list[Work]) -> list[list[int]]:
+        decoding = [self._generations[work.sequence.id] for work in step if work.sequence.pending == 1]
+        guesses = self._speculator.guess(decoding, sum(len(work.span.tokens) for work in step))
+        return [guesses.get(work.sequence, []) for work in step]
+
+    def _run(self, spans: list[Span]) -> Logits:
+        start = time.perf_counter()
+        logits = self._decoder.run(spans)
+        self.totals.steps += 1
+        self.totals.model_seconds += time.perf_counter() - start
+        return logits
+
+    def _advance(self, generation: Generation, logits: Logits, guesses: list[int]) -> list[Event]:
+        totals, sequence, first = self.totals, generation.sequence, not generation.completion_tokens
         try:
-            delta = generation.extend(logits)
+            delta = generation.advance(logits, guesses)
         except Exception as error:
             log.exception("A request failed")
-            return self._fail(work.sequence.id, error)
-        self.totals.generation_tokens += 1
+            return [self._fail(sequence.id, _as_failure(error))]
+        if delta is None:
+            return []
+        if first:
+            totals.prompt_tokens += generation.prompt_tokens
+            totals.cached_tokens += sequence.cached
+        totals.generation_tokens += len(delta.tokens)
+        totals.guessed_tokens += len(guesses)
+        totals.accepted_tokens += len(delta.tokens[1:])
         if delta.finish:
-            self._end(delta.sequence, delta.finish.reason)
-        return delta
+            self._end(sequence.id, delta.finish.reason)
+        return [delta]
 
-    def _fail(self, sequence: int, error: Exception) -> Failure:
-        self._end(sequence, "error")
-        return Failure(sequence, f"Generation failed: {error}")
+    def _fail(self, sequence: int, error: TokenmillError, reason: str = "error") -> Failure:
+        self._end(sequence, reason)
+        return Failure(sequence, error)
 
     def _end(self, sequence: int, reason: str) -> None:
-        self.scheduler.remove(self._generations.pop(sequence).sequence)
+        self.scheduler.remove(self._generations.pop(sequence).sequence, keep=reason != "error")
         self.totals.endings[reason] += 1
+
+
+def _as_failure(error: Exception) -> GenerationError:
+    return GenerationError(f"Generation failed: {error}")

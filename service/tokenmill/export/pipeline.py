@@ -61,6 +61,7 @@ def export(job: ExportJob, report: Callable[[Progress], None]) -> None:
         geometry=geometry,
         generation=assets.generation_defaults(checkpoint),
         special_tokens=assets.special_tokens(checkpoint),
+        response_template=getattr(checkpoint.tokenizer, "response_template", None),
         plan=plan,
         verification=verification,
         signature=Signature(inputs=_types(traced.graph.inputs), outputs=_types(traced.graph.outputs)),

@@ -28,9 +28,9 @@ class CacheMemory:
         self._map.madvise(mmap.MADV_NOHUGEPAGE)  # A huge page would make a short row cost 2 MB a head.
         self.tensors = np.frombuffer(self._map, np.float32).reshape(shape)
 
-    def copy_prefix(self, source: int, target: int, length: int) -> None:
+    def copy(self, source: int, target: int, start: int, end: int) -> None:
         for tensor in self.tensors:  # Over all tensors at once, numpy would suspect overlap and copy twice.
-            tensor[target, :, :length] = tensor[source, :, :length]
+            tensor[target, :, start:end] = tensor[source, :, start:end]
 
     def release(self, row: int, length: int) -> None:
         """Returns the pages past a row's first `length` tokens to the system."""

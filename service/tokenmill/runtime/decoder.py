@@ -19,6 +19,9 @@ class Span:
     tokens: Sequence[int]
     logits: int  # How many of the last tokens need logits.
 
+    def followed_by(self, guesses: Sequence[int]) -> "Span":
+        return Span(self.row, self.start, [*self.tokens, *guesses], self.logits + len(guesses))
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -27,6 +30,7 @@ class Limits:
     span: int  # The most tokens in a step's longest span.
     side_span: int  # The most tokens in each of its other spans. 0 allows one span a step.
     ragged: bool  # Whether the spans of a step may differ in start and length.
+    copies: bool  # Whether a prefix can be copied from row to row.
     repeatable: bool  # Whether logits are the same bits under any schedule.
     token_bytes: int  # Cache memory per token.
     row_slack: int  # Tokens' worth of memory that a row in use takes beyond its length.
@@ -44,8 +48,8 @@ class Decoder(Protocol):
     def run(self, spans: Sequence[Span]) -> Logits:
         """The logits that the spans ask for, in order. The caller may change them, until the next run."""
 
-    def copy_prefix(self, source: int, target: int, length: int) -> None:
-        """Copies a row's first `length` tokens to another row."""
+    def copy(self, source: int, target: int, start: int, end: int) -> None:
+        """Extends a row that holds another's first `start` tokens to its first `end`."""
 
     def truncate(self, row: int, length: int) -> None:
         """Gives back the memory of all but a row's first `length` tokens."""

@@ -27,10 +27,11 @@ def packed_limits(geometry: Geometry, rows: int, repeatable: bool) -> Limits:
         span=LONGEST_SPAN,
         side_span=LONGEST_SIDE_SPAN,
         ragged=True,
+        copies=True,
         repeatable=repeatable,
         token_bytes=2 * geometry.layers * geometry.kv_heads * vector_bytes,
-        # Spare slots, and the rest of the last page.
-        row_slack=decode.slots(LONGEST_SIDE_SPAN) - LONGEST_SIDE_SPAN + 1 + mmap.PAGESIZE // vector_bytes,
+        # Guesses, spare slots, and the rest of the last page.
+        row_slack=decode.slots(LONGEST_SIDE_SPAN) + mmap.PAGESIZE // vector_bytes,
     )
 
 
@@ -73,8 +74,8 @@ class PackedDecoder:
         self._session.run_with_iobinding(self._binding)
         return logits
 
-    def copy_prefix(self, source: int, target: int, length: int) -> None:
-        self._cache.copy_prefix(source, target, length)
+    def copy(self, source: int, target: int, start: int, end: int) -> None:
+        self._cache.copy(source, target, start, end)
 
     def truncate(self, row: int, length: int) -> None:
         self._cache.release(row, length)

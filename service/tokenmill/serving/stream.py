@@ -1,45 +1,171 @@
 """A request's events, as its reader gets them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Protocol
 
-from tokenmill.engine.events import Delta, Event, Failure
-from tokenmill.errors import GenerationError
+from tokenmill.engine.engine import Engine
+from tokenmill.engine.events import Delta, Event, Failure, Finish, Token
+from tokenmill.engine.generation import Generation
+from tokenmill.errors import TokenmillError
+from tokenmill.serving.model import Model
+from tokenmill.serving.planning import Plan
+from tokenmill.serving.request import Request
+from tokenmill.text.parts import Parser, Part, joined
+
+
+@dataclass(frozen=True)
+class Update:
+    """What is new in one choice. The one with a `finish` is its last."""
+
+    choice: int
+    parts: list[Part]
+    tokens: list[Token]
+    prompt: list[Token]  # Only in the first, and only if the request asked to score it.
+    finish: Finish | None
+    called_tools: bool
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "text")
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+class Observer(Protocol):
+    """Hears how long things took, in seconds."""
+
+    def first_token(self, model: str, seconds: float) -> None: ...
+
+    def next_token(self, model: str, seconds: float) -> None: ...
+
+    def finished(self, model: str, seconds: float, queue_seconds: float) -> None: ...
+
+
+@dataclass
+class Switchboard:
+    """What the streams of one service share."""
+
+    engine: Engine
+    queue_seconds: float
+    observer: Observer | None = None
+    routes: dict[int, "Stream"] = field(default_factory=dict)  # By sequence, for all that are in the engine.
+
+
+@dataclass
+class _Choice:
+    index: int
+    parser: Parser
+    heard: float | None = None
+    called_tools: bool = False
+    deltas: list[Delta] = field(default_factory=list)
 
 
 class Stream:
     """Events wait here and are merged for a slow reader, so the engine never waits. Close it when done."""
 
-    def __init__(self, model: str, close: Callable[[], None]) -> None:
-        self.model, self.close = model, close
-        self._events: list[Event] = []
+    def __init__(self, board: Switchboard, model: Model, request: Request, plan: Plan) -> None:
+        self.model, self.plan = model, plan
+        self.model_name = request.model or model.name
+        self.usage = Usage(sum(map(len, plan.prompts)))
+        self._board = board
+        self._scope = request.scope if model.settings.prefix_cache else object()  # Its own choices still share.
+        self._began = time.monotonic()
+        self._unstarted = iter(enumerate(plan.tasks))
+        self._choices: dict[int, _Choice] = {}  # By sequence, until its finish has been read.
+        self._error: TokenmillError | None = None
         self._arrived = asyncio.Event()
+        # In waves, so that one large request leaves rows for others.
+        for _ in range(max(1, model.limits.rows * 3 // 4)):
+            self._start_next()
 
     def put(self, event: Event) -> None:
-        self._events.append(event)
+        if isinstance(event, Failure) or event.finish:
+            del self._board.routes[event.sequence]
+        if isinstance(event, Failure):
+            self._error = event.error
+        else:
+            choice = self._choices[event.sequence]
+            choice.deltas.append(event)
+            self._observe(choice, event)
         self._arrived.set()
 
-    async def __aiter__(self) -> AsyncIterator[Delta]:
-        while True:
+    async def begun(self) -> None:
+        """Waits for the first event, and raises it if it is a failure."""
+        await self._arrived.wait()
+        if self._error:
+            raise self._error
+
+    async def __aiter__(self) -> AsyncIterator[Update]:
+        while self._choices:
             await self._arrived.wait()
             self._arrived.clear()
-            events, self._events = self._events, []
-            if deltas := [event for event in events if isinstance(event, Delta)]:
-                yield merged(deltas)
-            last = events[-1]
-            if isinstance(last, Failure):
-                raise GenerationError(last.message)
-            if last.finish:
-                return
+            for update in [self._read(choice) for choice in list(self._choices.values()) if choice.deltas]:
+                yield update
+            if self._error:
+                raise self._error
 
-    async def whole(self) -> Delta:
-        return merged([delta async for delta in self])
+    async def whole(self) -> list[Update]:
+        """One update for each choice, in order."""
+        choices: list[list[Update]] = [[] for _ in self.plan.tasks]
+        async for update in self:
+            choices[update.choice].append(update)
+        return [merged(updates) for updates in choices]
+
+    def close(self) -> None:
+        for sequence in self._choices:
+            if self._board.routes.pop(sequence, None):
+                self._board.engine.cancel(self.model.worker, sequence)
+
+    def _start_next(self) -> None:
+        if started := next(self._unstarted, None):
+            index, task = started
+            generation = Generation(task, self.model.tokenizer)
+            sequence = generation.sequence
+            sequence.scope = self._scope
+            if index == 0:  # Once a request has begun, the rest of it may wait as long as it takes.
+                sequence.deadline = sequence.arrived + self._board.queue_seconds
+            self._choices[sequence.id] = _Choice(index, self.plan.parser())
+            self._board.routes[sequence.id] = self
+            self._board.engine.submit(self.model.worker, generation)
+
+    def _read(self, choice: _Choice) -> Update:
+        deltas, choice.deltas = choice.deltas, []
+        tokens, finish = [token for delta in deltas for token in delta.tokens], deltas[-1].finish
+        parts = joined(choice.parser.feed("".join(token.text for token in tokens), last=finish is not None))
+        choice.called_tools |= any(part.call for part in parts)
+        self.usage.completion_tokens += len(tokens)
+        if finish:
+            self.usage.cached_tokens += finish.cached_tokens if choice.index % self.plan.n == 0 else 0
+            del self._choices[deltas[-1].sequence]
+            self._start_next()  # Only now, so that a reader who has stopped reading gets no new work done.
+        return Update(choice.index, parts, tokens, deltas[0].prompt, finish, choice.called_tools)
+
+    def _observe(self, choice: _Choice, delta: Delta) -> None:
+        observer, now, name = self._board.observer, time.monotonic(), self.model.name
+        if observer and choice.heard is None:
+            observer.first_token(name, now - self._began)
+        elif observer and choice.heard:
+            observer.next_token(name, now - choice.heard)
+        if observer and delta.finish:
+            observer.finished(name, now - self._began, delta.finish.queue_seconds)
+        choice.heard = now
 
 
-def merged(deltas: list[Delta]) -> Delta:
-    last = deltas[-1]
-    return (
-        last
-        if len(deltas) == 1
-        else Delta(last.sequence, "".join(delta.text for delta in deltas), last.finish)
-    )
+def merged(updates: list[Update]) -> Update:
+    parts = joined(chain.from_iterable(update.parts for update in updates))
+    tokens = [token for update in updates for token in update.tokens]
+    last = updates[-1]
+    return Update(last.choice, parts, tokens, updates[0].prompt, last.finish, last.called_tools)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -120,10 +120,20 @@ class Manifest(Record):
     geometry: Geometry
     generation: GenerationDefaults
     special_tokens: dict[str, str]
+    response_template: dict[str, Any] | None = None
     plan: PrecisionPlan
     verification: Verification
     signature: Signature
     files: dict[str, StoredFile]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+    def check_hashes(self, folder: Path) -> None:
+        for name, stored in self.files.items():
+            if StoredFile.of(folder / name) != stored:
+                raise ModelFolderError(f"{folder / name} was altered after the export. Export the model again.")
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(self.model_dump_json(indent=2), encoding="utf-8")

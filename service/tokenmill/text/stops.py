@@ -8,7 +8,7 @@ class StopScanner:
         self._stops = stops
         self._beginnings = {stop[:length] for stop in stops for length in range(1, len(stop))}
         self.held = ""  # Text that may yet turn out to begin a stop string.
-        self.stopped = False
+        self.found: str | None = None
 
     def add(self, piece: str) -> str:
         """The text that is now safe to send."""
@@ -16,8 +16,9 @@ class StopScanner:
         # The stop that ends first wins, so the result does not depend on how the text was cut.
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
-            self.held, self.stopped = "", True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.held, self.found = "", text[start:end]
+            return text[:start]
         safe = next((start for start in range(len(text)) if text[start:] in self._beginnings), len(text))
         self.held = text[safe:]
         return text[:safe]

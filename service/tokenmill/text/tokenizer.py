@@ -1,17 +1,22 @@
 """A model folder's tokenizer, without the seconds and memory that transformers' loader costs."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import tokenizers
+from llguidance import LLTokenizer
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, end_tokens: Sequence[int] = ()) -> None:
         self._backend = tokenizers.Tokenizer.from_file(str(path))
+        self._end_tokens = list(end_tokens)
         vocabulary = self._backend.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
         self.longest_token: int = max(map(len, vocabulary))  # In characters, at most.
+        added = self._backend.get_added_tokens_decoder()
+        self.special: dict[int, str] = {id: token.content for id, token in added.items() if token.special}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
@@ -19,6 +24,22 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of all but the special tokens."""
-        text: str = self._backend.decode(ids, skip_special_tokens=True)
+        text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
+
+    def name_of(self, id: int) -> str:
+        """As the vocabulary spells it."""
+        return self._backend.id_to_token(id) or ""
+
+    def bytes_of(self, id: int) -> bytes:
+        """A token may hold only part of a character."""
+        return self.special[id].encode() if id in self.special else self.byte_level.decode_bytes([id])
+
+    def same_vocabulary(self, other: "Tokenizer") -> bool:
+        return bool(self._backend.get_vocab() == other._backend.get_vocab())
+
+    @cached_property
+    def byte_level(self) -> LLTokenizer:
+        """The vocabulary as grammars see it. The first use takes most of a second."""
+        ends = [token for token in self._end_tokens if token < self.size]
+        return LLTokenizer(self._backend.to_str(), n_vocab=self.size, eos_token=ends or None)

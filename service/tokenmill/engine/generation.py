@@ -1,0 +1,119 @@
+"""Turns a sequence's logits into its next tokens and their text, and decides when it is finished."""
+
+import collections.abc
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenmill.engine.events import Delta, Finish, FinishReason, Token
+from tokenmill.engine.grammar import Grammar
+from tokenmill.engine.logprobs import Distribution
+from tokenmill.engine.sampling import Sampler, Sampling
+from tokenmill.engine.sequence import Sequence
+from tokenmill.runtime.decoder import Logits
+from tokenmill.text.detokenizer import Detokenizer
+from tokenmill.text.stops import StopScanner
+from tokenmill.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Stopping:
+    max_tokens: int
+    min_tokens: int = 0
+    tokens: frozenset[int] = frozenset()
+    strings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reporting:
+    logprobs: int | None = None  # How many alternatives come with each token's logprob.
+    score_prompt: bool = False
+    shown: frozenset[int] = frozenset()  # Special tokens that stay in the text.
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: list[int]
+    sampling: Sampling
+    stopping: Stopping
+    reporting: Reporting = Reporting()
+    grammar: Grammar | None = None
+
+
+class Generation:
+    def __init__(self, task: Task, tokenizer: Tokenizer) -> None:
+        self.sequence = Sequence(list(task.prompt), 0 if task.reporting.score_prompt else len(task.prompt) - 1)
+        self.prompt_tokens = len(task.prompt)
+        self.grammar = task.grammar and task.grammar.copy()
+        self._stopping, self._alternatives = task.stopping, task.reporting.logprobs
+        self._vocabulary = tokenizer.size
+        self._sampler = Sampler(task.sampling, task.prompt)
+        self._detokenizer = Detokenizer(tokenizer, task.prompt, task.reporting.shown)
+        self._stops = StopScanner(task.stopping.strings)
+        self._scored_prompt = [Token(task.prompt[0])] if task.reporting.score_prompt else []
+        self._reason: FinishReason | None = None
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self.sequence.tokens) - self.prompt_tokens
+
+    @property
+    def remaining(self) -> int:
+        return self._stopping.max_tokens - self.completion_tokens
+
+    def advance(self, logits: Logits, guesses: collections.abc.Sequence[int] = ()) -> Delta | None:
+        """Reads logits from `sequence.read` on. Those after a guess count only if the guess was right."""
+        sequence, tokens, guessed = self.sequence, [], iter(guesses)
+        for row in logits:
+            sequence.read += 1
+            if sequence.read < self.prompt_tokens:
+                self._scored_prompt.append(self._score(row, sequence.tokens[sequence.read]))
+            elif not self.remaining:
+                self._reason = "length"
+            else:
+                tokens.append(self._generate(row))
+                if self._reason or tokens[-1].id != next(guessed, None):
+                    break
+                sequence.computed += 1
+        if not (tokens or self._reason):
+            return None
+        prompt, self._scored_prompt = self._scored_prompt, []
+        return Delta(sequence.id, tokens, prompt, self._finish())
+
+    def _score(self, logits: Logits, token: int) -> Token:
+        return Distribution(logits, self._vocabulary).score(token, "", self._alternatives or 0)
+
+    def _generate(self, logits: Logits) -> Token:
+        distribution = None if self._alternatives is None else Distribution(logits, self._vocabulary)
+        logits = logits[: self._vocabulary]  # Ids past the tokenizer's only pad the embedding.
+        may_stop = self.completion_tokens >= self._stopping.min_tokens
+        if not may_stop:
+            logits[[token for token in self._stopping.tokens if token < len(logits)]] = -np.inf
+        if self.grammar:
+            self.grammar.mask(logits)
+        token = self._sampler.sample(logits)
+        self.sequence.tokens.append(token)
+        text = self._text_of(token, may_stop)
+        return distribution.score(token, text, self._alternatives or 0) if distribution else Token(token, text)
+
+    def _text_of(self, token: int, may_stop: bool) -> str:
+        """Also notes whether this token is the last."""
+        ends = token in self._stopping.tokens
+        text = "" if ends else self._detokenizer.add(token)
+        if may_stop:
+            text = self._stops.add(text)
+        if self.grammar and not ends:
+            self.grammar.advance(token)
+            ends = self.grammar.complete
+        if ends or self._stops.found:
+            self._reason = "stop"
+        elif not self.remaining:
+            self._reason = "length"
+        return text + self._stops.held if self._reason else text
+
+    def _finish(self) -> Finish | None:
+        if not self._reason:
+            return None
+        sequence = self.sequence
+        waited = (sequence.admitted or sequence.arrived) - sequence.arrived
+        return Finish(self._reason, self._stops.found, self.completion_tokens, sequence.cached, waited)

@@ -1,0 +1,49 @@
+"""Guesses that a text goes on as it did the last time that it ended this way."""
+
+from tokenmill.engine.odds import Odds
+
+# The chance that a guess is right, by the number of tokens that match before it.
+_PRIOR = (0.0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85)
+_LONGEST_SEARCH = 8
+_TRUSTED_MATCH = 3  # A shorter match is searched again at each token, in case there is a longer one.
+
+
+class Lookup:
+    """Scores itself on every token, guessed or not, so a request that never repeats costs nothing."""
+
+    def __init__(self, prompt: list[int]) -> None:
+        self._text = "".join(map(chr, prompt))  # As a string, for `rfind`.
+        self._odds = Odds(_PRIOR)
+        self._source = self._matched = 0  # The `matched` tokens before `source` are also the last ones.
+        self._search()
+
+    def guess(self, tokens: list[int], most: int, threshold: float) -> list[int]:
+        """Guesses for as long as the chance that all of them are right is above the threshold."""
+        for token in tokens[len(self._text) :]:
+            self._follow(token)
+        guesses: list[int] = []
+        chance, period = 1.0, len(tokens) - self._source
+        while self._matched and len(guesses) < most:
+            chance *= self._odds.of(self._matched + len(guesses))
+            if chance <= threshold:
+                break
+            guesses.append(tokens[self._source + len(guesses) % period])
+        return guesses
+
+    def _follow(self, token: int) -> None:
+        right = self._matched > 0 and ord(self._text[self._source]) == token
+        self._odds.record(self._matched, right)
+        self._text += chr(token)
+        if right and self._matched >= _TRUSTED_MATCH:
+            self._source, self._matched = self._source + 1, self._matched + 1
+        else:
+            self._search()
+
+    def _search(self) -> None:
+        text, self._matched = self._text, 0
+        end = len(text) - 1
+        for length in range(1, min(_LONGEST_SEARCH, end) + 1):
+            if (start := text.rfind(text[-length:], 0, end)) < 0:
+                break
+            self._source, self._matched = start + length, length
+            end = self._source

@@ -1,0 +1,48 @@
+"""Adds guessed tokens to a step. A guess is kept only if it equals the sample, so no result changes."""
+
+import logging
+from weakref import WeakKeyDictionary
+
+from tokenmill.engine.draft_model import DraftModel
+from tokenmill.engine.generation import Generation
+from tokenmill.engine.lookup import Lookup
+from tokenmill.engine.sequence import Sequence
+from tokenmill.runtime.decoder import Limits
+
+log = logging.getLogger(__name__)
+
+# A step costs about as much as this many tokens, mostly to read the weights, plus the tokens in it.
+_STEP_OVERHEAD = 8
+
+
+class Speculator:
+    def __init__(self, limits: Limits, lookup: bool = True, draft: DraftModel | None = None) -> None:
+        self._limits, self._use_lookup, self._draft = limits, lookup, draft
+        self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
+
+    def guess(self, decoding: list[Generation], step_tokens: int) -> dict[Sequence, list[int]]:
+        """A guess costs one token's work, and if right saves one token's share of a step."""
+        threshold = step_tokens / (step_tokens + _STEP_OVERHEAD)
+        guesses: dict[Sequence, list[int]] = {}
+        unanswered: dict[Sequence, int] = {}
+        for generation in decoding if self._limits.ragged else ():
+            sequence, most = generation.sequence, min(self._limits.side_span, generation.remaining) - 1
+            if most > 0:
+                forced = generation.grammar.forced()[:most] if generation.grammar else []
+                guesses[sequence] = forced or self._look_up(sequence, most, threshold)
+                if not forced and len(guesses[sequence]) < 2 < generation.remaining // 4:
+                    unanswered[sequence] = most
+        if self._draft and unanswered:
+            try:
+                guesses |= {s: found for s, found in self._draft.guess(unanswered, threshold).items() if found}
+            except Exception:
+                log.exception("The draft model failed, and is no longer used")
+                self._draft = None
+        return guesses
+
+    def _look_up(self, sequence: Sequence, most: int, threshold: float) -> list[int]:
+        if not self._use_lookup:
+            return []
+        if sequence not in self._lookups:
+            self._lookups[sequence] = Lookup(sequence.tokens)
+        return self._lookups[sequence].guess(sequence.tokens, most, threshold)
