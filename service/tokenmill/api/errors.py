@@ -1,7 +1,7 @@
-"""Every refusal and failure, in OpenAI's error shape."""
+"""Every refusal and failure, in the shape that the route's clients read."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -9,70 +9,98 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from tokenmill.errors import (
-    InvalidRequestError,
-    NotReadyError,
-    OverloadedError,
-    TokenmillError,
-    UnknownModelError,
-)
+from tokenmill import errors
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_TGI_TYPES = {429: "overloaded", 500: "generation", 503: "overloaded"}
+_TGI_PATHS = ("/", "/generate", "/generate_stream")
 
 
 @dataclass(frozen=True)
 class Problem:
     status: int
     message: str
-    field: str | None = None
+    param: str | None = None
     code: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
 
-    def body(self) -> dict[str, Any]:
+    @property
+    def text(self) -> str:
+        return self.message.encode(errors="backslashreplace").decode()  # It may quote a lone surrogate.
+
+    def for_openai(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        message = self.message.encode(errors="backslashreplace").decode()  # It may quote a lone surrogate.
-        return {"error": {"message": message, "type": kind, "param": self.field, "code": self.code}}
+        return {"error": {"message": self.text, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(
-            self.body(), self.status, {"Retry-After": "1"} if self.status in (429, 503) else None
-        )
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.text}}
+
+    def for_tgi(self) -> dict[str, Any]:
+        return {"error": self.text, "error_type": _TGI_TYPES.get(self.status, "validation")}
+
+    def response(self, path: str) -> JSONResponse:
+        headers = {"Retry-After": "1", **self.headers} if self.status in (429, 503) else self.headers
+        if path in _TGI_PATHS:
+            return JSONResponse(self.for_tgi(), self.status, headers)
+        body = self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
+        return JSONResponse(body, self.status, headers)
 
 
 def problem_of(error: Exception) -> Problem:
     match error:
         case RequestValidationError():
-            return problem_of(_first_mistake(error.errors()[0]))
+            mistakes = [{**mistake, "loc": mistake["loc"][1:]} for mistake in error.errors()[:20]]
+            return problem_of(first_mistake(mistakes))
         case HTTPException():
-            return Problem(error.status_code, error.detail)
-        case UnknownModelError():
-            return Problem(404, str(error), error.field, "model_not_found")
-        case InvalidRequestError():
+            return Problem(error.status_code, error.detail, headers=error.headers or {})
+        case errors.NotFoundError():
+            return Problem(404, str(error), error.field, f"{error.field}_not_found")
+        case errors.InvalidRequestError():
             return Problem(400, str(error), error.field)
-        case OverloadedError():
+        case errors.CheckpointError() | errors.ModelFolderError():
+            return Problem(400, str(error))
+        case errors.ConflictError():
+            return Problem(409, str(error))
+        case errors.OverloadedError():
             return Problem(429, str(error), code="queue_full")
-        case NotReadyError():
+        case errors.NotReadyError():
             return Problem(503, str(error))
     return Problem(500, str(error))
 
 
 def handle_errors(app: FastAPI) -> None:
-    async def respond(_: Request, error: Exception) -> JSONResponse:
-        return problem_of(error).response()
+    async def respond(request: Request, error: Exception) -> JSONResponse:
+        return problem_of(error).response(request.url.path)
 
-    for kind in (TokenmillError, RequestValidationError, HTTPException):
+    for kind in (errors.TokenmillError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, respond)
 
 
-def _first_mistake(mistake: Mapping[str, Any]) -> InvalidRequestError:
+def first_mistake(mistakes: Sequence[Mapping[str, Any]]) -> errors.InvalidRequestError:
+    """Of pydantic's findings. For a value that fits none of several forms, the form that got furthest."""
+    mistake = max(mistakes, key=lambda other: len(other["loc"]) * (other["loc"][:1] == mistakes[0]["loc"][:1]))
     if mistake["type"] == "json_invalid":
-        where = mistake["loc"][-1]
-        return InvalidRequestError(
-            None, f"The body is not JSON: {mistake['ctx']['error']}, at character {where}."
-        )
-    field = ".".join(ascii(part).strip("'")[:80] for part in mistake["loc"][1:]) or "body"
+        where = f", at character {mistake['loc'][-1]}" if mistake["loc"] else ""
+        return errors.InvalidRequestError(None, f"The body is not JSON: {mistake['ctx']['error']}{where}.")
+    parts = [ascii(part).strip("'")[:80] for part in mistake["loc"]]
+    name = ".".join(part for part in parts if not _names_a_form(part)) or "body"
     if mistake["type"] == "missing":
-        return InvalidRequestError(field, "is required.")
+        return errors.InvalidRequestError(name, "is required.")
     if mistake["type"] == "extra_forbidden":
-        return InvalidRequestError(field, "is not supported.")
-    rule = mistake["msg"].removeprefix("Value error, ")
-    return InvalidRequestError(
-        field, f"{rule[0].lower()}{rule[1:]}, but it is {repr(mistake['input'])[:80]}."
-    )
+        return errors.InvalidRequestError(name, "is not supported.")
+    rule = mistake["msg"].removeprefix("Value error, ")[:300]
+    found = repr(mistake["input"])[:80]
+    return errors.InvalidRequestError(name, f"{rule[0].lower()}{rule[1:]}, but it is {found}.")
+
+
+def _names_a_form(part: str) -> bool:
+    return "[" in part or part in ("str", "int", "constrained-str")

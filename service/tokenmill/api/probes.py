@@ -2,28 +2,27 @@
 
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from tokenmill.api.metrics import ServiceCollector
+from tokenmill.api.metrics import Metrics
 from tokenmill.serving.service import Service
 
 
-def probe_routes(service: Service) -> APIRouter:
+def probe_routes(service: Service, metrics: Metrics) -> APIRouter:
     router = APIRouter(tags=["Operations"])
-    registry = CollectorRegistry()
-    registry.register(ServiceCollector(service))
-    ProcessCollector(registry=registry)
 
     @router.get("/health")
     async def health() -> Response:
+        """503 once the engine has died or hung."""
         return JSONResponse({"alive": service.alive}, 200 if service.alive else 503)
 
     @router.get("/ready")
     async def ready() -> Response:
+        """503 until a model can answer, and from the start of a shutdown."""
         return JSONResponse({"ready": service.ready}, 200 if service.ready else 503)
 
     @router.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+    async def scrape() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router

@@ -49,6 +49,11 @@ class Rows:
         self._keep = keep and decoder.limits.copies
         self._rows = [Row(index) for index in range(self._limits.rows)]
 
+    @property
+    def usage(self) -> float:
+        """The share of the budget that this model's running sequences hold."""
+        return sum(self._limits.row_bytes(row.held) for row in self._rows if row.owner) / self._budget.capacity
+
     def acquire(self, sequence: Sequence, headroom: int) -> bool:
         """Gives a sequence a row, if there is memory for its known tokens and `headroom` more."""
         self.stop_waiting()

@@ -77,11 +77,11 @@ class Planner:
         if not isinstance(prompt, Chat):
             return _Reading(prompt)
         choice, template = request.tool_choice, self.reader.template
-        tools = prompt.tools if choice.allowed else []
+        tools = prompt.tools if choice.mode != "none" else []
         text = template.render(replace(prompt, tools=tools))
         if constraint:  # The grammar binds from the first token, so it leaves no room for reasoning.
             text += f"{END_THINK}\n\n" if opens_reasoning(text) else ""
-            return _Reading(text, ForcedCallParser if choice.required else PlainParser)
+            return _Reading(text, ForcedCallParser if choice.mode == "required" else PlainParser)
         if not (format := template.reply_format(text, with_calls=bool(tools))):
             return _Reading(text)
         marks = frozenset(id for id, mark in self.reader.tokenizer.special.items() if format.mentions(mark))
@@ -115,8 +115,8 @@ class Planner:
 def _constraint(request: Request) -> Constraint | None:
     """A required tool call is a grammar too. A grammar's reply must be whole, so nothing else may end it."""
     chat, choice, constraint = request.prompts[0], request.tool_choice, request.constraint
-    tools = chat.tools if isinstance(chat, Chat) and choice.allowed else []
-    if choice.required:
+    tools = chat.tools if isinstance(chat, Chat) and choice.mode != "none" else []
+    if choice.mode == "required":
         functions = [tool["function"] for tool in tools if choice.name in (None, tool["function"]["name"])]
         if not functions:
             raise InvalidRequestError("tool_choice", "asks for a tool that is not in `tools`.")
@@ -139,4 +139,4 @@ def _closed(parameters: dict[str, object]) -> dict[str, object]:
 
 
 def _most_calls(choice: ToolChoice) -> int:
-    return MOST_CALLS if choice.parallel and not choice.name else 1
+    return MOST_CALLS if choice.parallel and choice.name is None else 1

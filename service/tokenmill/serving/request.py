@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -65,8 +65,7 @@ class Options(BaseModel):
 class ToolChoice:
     """What may be done with a chat's tools."""
 
-    allowed: bool = True
-    required: bool = False
+    mode: Literal["auto", "none", "required"] = "auto"
     name: str | None = None  # The one tool to call.
     parallel: bool = True
 

@@ -8,7 +8,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tokenmill.errors import InvalidRequestError
 from tokenmill.text import reply_formats
-from tokenmill.text.reply_formats import TOOL_CALLS, Json, ReplyFormat
+from tokenmill.text.reply_formats import THINK, TOOL_CALLS, Json, ReplyFormat
 from tokenmill.text.taught_tools import teach_tools
 
 
@@ -29,8 +29,10 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> str:
         """The prompt for the next reply. It already holds every special token, the first one too."""
-        if unknown := [name for name in chat.variables if name in self.special_tokens or name not in self.source]:
-            raise InvalidRequestError("chat_template_kwargs", f"the template has no option {unknown[0][:80]!a}.")
+        for name, value in chat.variables.items():
+            already_so = (name, value) == ("enable_thinking", False) and THINK not in self.source
+            if name in self.special_tokens or not (name in self.source or already_so):
+                raise InvalidRequestError("chat_template_kwargs", f"the template has no {name[:80]!a}.")
         uses_tools = chat.tools or any(m["role"] == "tool" or "tool_calls" in m for m in chat.messages)
         if uses_tools and not self._knows_tools:
             return self._render(chat, teach_tools(chat.messages, chat.tools), [])

@@ -35,6 +35,18 @@ class Tokenizer:
         """A token may hold only part of a character."""
         return self.special[id].encode() if id in self.special else self.byte_level.decode_bytes([id])
 
+    def label_of(self, id: int) -> str:
+        """A token's text or, in OpenAI's spelling, its bytes."""
+        raw = self.bytes_of(id)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def characters_in(self, id: int) -> int:
+        """How many characters start in a token."""
+        return sum(byte & 0xC0 != 0x80 for byte in self.bytes_of(id))
+
     def same_vocabulary(self, other: "Tokenizer") -> bool:
         return bool(self._backend.get_vocab() == other._backend.get_vocab())
 

@@ -1,0 +1,108 @@
+"""The routes that any client may call."""
+
+from collections.abc import Callable
+from importlib.metadata import version
+
+from fastapi import APIRouter, Response
+from pydantic_core import to_json
+
+from tokenmill.api.generated import Generated
+from tokenmill.api.protocols.anthropic import CountBody, MessagesBody
+from tokenmill.api.protocols.chat import ChatBody
+from tokenmill.api.protocols.completions import CompletionBody
+from tokenmill.api.protocols.fields import Json
+from tokenmill.api.protocols.responses import ResponsesBody
+from tokenmill.api.protocols.tgi import TgiBody, TgiRootBody
+from tokenmill.api.protocols.tokens import DetokenizeBody, TokenizeBody
+from tokenmill.serving.model import Model
+from tokenmill.serving.prompts import PromptReader
+from tokenmill.serving.request import MOST_STOPS
+from tokenmill.serving.service import Service
+
+
+def generation_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    async def with_text(name: str | None, answer: Callable[[PromptReader], Json]) -> Response:
+        async with service.using(name) as model:
+            content = await service.off_loop(lambda: to_json(answer(model.reader)))
+        return Response(content, media_type="application/json")
+
+    @router.post("/v1/completions", tags=["OpenAI"])
+    async def complete(body: CompletionBody) -> Response:
+        return Generated(service, body)
+
+    @router.post("/v1/chat/completions", tags=["OpenAI"])
+    async def chat(body: ChatBody) -> Response:
+        return Generated(service, body)
+
+    @router.post("/v1/responses", tags=["OpenAI"])
+    async def respond(body: ResponsesBody) -> Response:
+        return Generated(service, body)
+
+    @router.get("/v1/models", tags=["OpenAI"])
+    async def list_models() -> Json:
+        return {"object": "list", "data": [_listing(model, name) for model in service.models for name in model.names]}
+
+    @router.get("/v1/models/{name:path}", tags=["OpenAI"])
+    async def describe_model(name: str) -> Json:
+        return _listing(service.model(name), name)
+
+    @router.post("/v1/messages", tags=["Anthropic"])
+    async def message(body: MessagesBody) -> Response:
+        return Generated(service, body)
+
+    @router.post("/v1/messages/count_tokens", tags=["Anthropic"])
+    async def count_tokens(body: CountBody) -> Response:
+        return await with_text(body.model, lambda reader: {"input_tokens": len(reader.tokenize(body.chat()))})
+
+    @router.post("/", tags=["TGI"])
+    async def generate_or_stream(body: TgiRootBody) -> Response:
+        return Generated(service, body)
+
+    @router.post("/generate", tags=["TGI"])
+    async def generate(body: TgiBody) -> Response:
+        return Generated(service, body)
+
+    @router.post("/generate_stream", tags=["TGI"])
+    async def generate_stream(body: TgiBody) -> Response:
+        return Generated(service, body.model_copy(update={"stream": True}))
+
+    @router.get("/info", tags=["TGI"])
+    async def info() -> Json:
+        model = service.model(None)
+        return {
+            "model_id": model.name,
+            "model_sha": model.card.commit,
+            "model_pipeline_tag": "text-generation",
+            "max_concurrent_requests": model.limits.rows + service.settings.max_queue,
+            "max_best_of": 1,
+            "max_stop_sequences": MOST_STOPS,
+            "max_input_tokens": model.context - 1,
+            "max_total_tokens": model.context,
+            "router": "tokenmill",
+            "version": version("tokenmill"),
+        }
+
+    @router.post("/tokenize", tags=["Tokens"])
+    async def tokenize(body: TokenizeBody) -> Response:
+        return await with_text(body.model, body.answer)
+
+    @router.post("/detokenize", tags=["Tokens"])
+    async def detokenize(body: DetokenizeBody) -> Response:
+        return await with_text(body.model, body.answer)
+
+    return router
+
+
+def _listing(model: Model, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": model.card.created,
+        "owned_by": "tokenmill",
+        "max_model_len": model.context,
+        "precision": model.card.precision,
+        "repeatable": model.limits.repeatable,
+        "chat": model.reader.chat_template is not None,
+    }

@@ -1,0 +1,36 @@
+"""vLLM's /tokenize and /detokenize."""
+
+from pydantic import Field
+
+from tokenmill.api.protocols.chat import Conversation, Message
+from tokenmill.api.protocols.completions import Ids
+from tokenmill.api.protocols.fields import Json, Strict, example
+from tokenmill.errors import InvalidRequestError
+from tokenmill.serving.prompts import PromptReader
+
+
+class TokenizeBody(Conversation):
+    model_config = example(prompt="Once upon a time")
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] = Field(default=[], fail_fast=True)
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+    def answer(self, reader: PromptReader) -> Json:
+        if (self.prompt is None) != bool(self.messages):
+            raise InvalidRequestError("prompt", "give either this or messages.")
+        tokens = reader.tokenize(self.chat() if self.prompt is None else self.prompt, self.add_special_tokens)
+        names = [reader.tokenizer.name_of(token) for token in tokens] if self.return_token_strs else None
+        return {"count": len(tokens), "max_model_len": reader.context, "tokens": tokens, "token_strs": names}
+
+
+class DetokenizeBody(Strict):
+    model_config = example(tokens=[40, 41, 42])
+
+    model: str | None = None
+    tokens: Ids
+
+    def answer(self, reader: PromptReader) -> Json:
+        return {"prompt": reader.tokenizer.decode(reader.known("tokens", self.tokens))}
