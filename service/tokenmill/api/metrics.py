@@ -71,7 +71,7 @@ class Metrics(Collector):
             for reason in _ENDINGS:
                 endings.add_metric([model.name, reason], model.worker.totals.endings[reason])
             card = model.card
-            info.add_metric([model.name, self._version, card.commit or "", card.precision, card.provider], 1)
+            info.add_metric([model.name, self._version, card.commit or "", card.precision, model.provider], 1)
         yield from (endings, info)
 
         jobs = _Gauge("tokenmill:export_jobs", "Export jobs on record.", labels=["status"])

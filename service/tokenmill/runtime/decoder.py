@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tokenmill.runtime.session import Provider
+from tokenmill.store.manifest import Geometry
 
 Logits = NDArray[np.float32]
 
@@ -21,6 +25,18 @@ class Span:
 
     def followed_by(self, guesses: Sequence[int]) -> "Span":
         return Span(self.row, self.start, [*self.tokens, *guesses], self.logits + len(guesses))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a Decoder is opened with. Its limits may turn out tighter."""
+
+    graph: Path
+    geometry: Geometry
+    rows: int
+    context: int
+    provider: Provider = "cpu"
+    repeatable: bool = False  # What the export's check found.
 
 
 @dataclass(frozen=True)

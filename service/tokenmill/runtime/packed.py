@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.runtime.cache import CacheMemory
-from tokenmill.runtime.decoder import Limits, Logits, Span
+from tokenmill.runtime.decoder import Limits, Logits, Placement, Span
 from tokenmill.runtime.lanes import Lane, lanes_of
 from tokenmill.runtime.session import open_session, ort
 from tokenmill.store.manifest import Geometry
@@ -18,17 +18,18 @@ LONGEST_SPAN = 512
 LONGEST_SIDE_SPAN = 16
 
 
-def packed_limits(geometry: Geometry, rows: int, repeatable: bool) -> Limits:
+def _limits(placement: Placement) -> Limits:
+    geometry = placement.geometry
     vector_bytes = geometry.head_size * 4
     _, decode = lanes_of(geometry)
     return Limits(
-        rows=rows,
-        context=geometry.context,
+        rows=placement.rows,
+        context=placement.context,
         span=LONGEST_SPAN,
         side_span=LONGEST_SIDE_SPAN,
         ragged=True,
         copies=True,
-        repeatable=repeatable,
+        repeatable=placement.repeatable,
         token_bytes=2 * geometry.layers * geometry.kv_heads * vector_bytes,
         # Guesses, spare slots, and the rest of the last page.
         row_slack=decode.slots(LONGEST_SIDE_SPAN) + mmap.PAGESIZE // vector_bytes,
@@ -36,10 +37,11 @@ def packed_limits(geometry: Geometry, rows: int, repeatable: bool) -> Limits:
 
 
 class PackedDecoder:
-    def __init__(self, graph: Path, geometry: Geometry, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, placement: Placement) -> None:
+        geometry = placement.geometry
+        self.limits = limits = _limits(placement)
         self._lanes = lanes_of(geometry)
-        self._session = open_session(graph)
+        self._session = open_session(placement.graph, placement.provider)
         self._binding = self._session.io_binding()
         # The operator wants room for the step's widest span after every row's last token.
         spare = max(self._lanes[0].slots(limits.span), self._lanes[1].slots(limits.side_span))

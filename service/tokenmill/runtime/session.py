@@ -3,35 +3,54 @@
 import os
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when onnxruntime is imported.
 
 import onnxruntime as ort
 
-from tokenmill.errors import ModelFolderError
+from tokenmill.errors import ModelFolderError, TokenmillError
 from tokenmill.machine import allowed_cpus
+from tokenmill.store.options import Precision
 
-__all__ = ["open_session", "ort", "use_threads"]
+__all__ = ["USUAL_PRECISION", "Provider", "choose_provider", "open_session", "ort", "use_threads"]
 
-_threads: int | None = None
+Provider = Literal["cpu", "cuda"]
+USUAL_PRECISION: dict[str, Precision] = {"cpu": "int8", "cuda": "fp16"}
 
+_CUDA = "CUDAExecutionProvider"
+_INSTALL_CUDA = 'Run `pip uninstall -y onnxruntime && pip install "onnxruntime-gpu[cuda,cudnn]>=1.32"`'
 # The first is slower than the two nodes it replaces. The others would change the verified arithmetic.
 _UNWANTED_FUSIONS = ["SkipLayerNormFusion", "MatMulScaleFusion", "DynamicQuantizeMatMulFusion"]
 
+_threads: int | None = None
 
-def use_threads(threads: int) -> None:
-    """Sizes the pool. ONNX Runtime allows that once, so call this before the first session opens."""
+
+def use_threads(threads: int | None) -> int:
+    """Sizes the pool, and says what size it has. ONNX Runtime allows one size for a process's life."""
     global _threads
-    _threads = threads
+    if _threads is None:
+        _threads = threads or allowed_cpus()
+        ort.set_global_thread_pool_sizes(_threads, 1)
+    if threads not in (None, _threads):
+        raise TokenmillError(f"This process already runs models on {_threads} threads, and cannot change that.")
+    return _threads
 
 
 @cache
-def _start_pool() -> None:
-    ort.set_global_thread_pool_sizes(_threads or allowed_cpus(), 1)
+def choose_provider(asked: str) -> Provider:
+    """`auto` means CUDA wherever its package is installed, so that a broken driver is an error."""
+    installed = _CUDA in ort.get_available_providers()
+    if asked == "cpu" or (asked == "auto" and not installed):
+        return "cpu"
+    if not installed:
+        raise TokenmillError(f"This onnxruntime has no CUDA provider. {_INSTALL_CUDA}.")
+    ort.preload_dlls()  # The CUDA libraries that pip installed.
+    return "cuda"
 
 
-def open_session(graph: Path) -> ort.InferenceSession:
-    _start_pool()
+def open_session(graph: Path, provider: Provider = "cpu") -> ort.InferenceSession:
+    use_threads(None)
     options = ort.SessionOptions()
     options.use_per_session_threads = False
     options.enable_mem_pattern = False  # It keeps a plan per input shape, and shapes rarely repeat.
@@ -39,9 +58,13 @@ def open_session(graph: Path) -> ort.InferenceSession:
     options.log_severity_level = 4  # Errors are raised as well as logged.
     # Without VNNI, x86's int8 kernel saturates and is silently wrong. This picks an exact one there.
     options.add_session_config_entry("session.x64quantprecision", "1")
+    providers = [_CUDA] if provider == "cuda" else ["CPUExecutionProvider"]
     try:
-        return ort.InferenceSession(
-            graph, options, providers=["CPUExecutionProvider"], disabled_optimizers=_UNWANTED_FUSIONS
+        session = ort.InferenceSession(
+            graph, options, providers=providers, disabled_optimizers=_UNWANTED_FUSIONS, enable_fallback=False
         )
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         raise ModelFolderError(f"ONNX Runtime cannot load {graph}: {error}") from error
+    if session.get_providers()[0] != providers[0]:  # It only warns of that.
+        raise TokenmillError(f"CUDA did not load. Check the driver with nvidia-smi. {_INSTALL_CUDA}.")
+    return session

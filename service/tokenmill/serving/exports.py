@@ -1,105 +1,103 @@
 """Finds a checkpoint's export, or has a child process make it."""
 
 import logging
+import os
+import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
 from tokenmill.errors import CheckpointError, ExportError
 from tokenmill.store.folders import Store, publish, staging
-from tokenmill.store.job import ExportJob, Progress
-from tokenmill.store.manifest import Identity, Manifest, Origin, Precision, is_model_folder
-from tokenmill.store.source import Source, hub_origin, hub_source, is_commit, local_source
+from tokenmill.store.job import ChildJob, Progress
+from tokenmill.store.manifest import Identity, Manifest, is_model_folder
+from tokenmill.store.options import ExportOptions, Precision
+from tokenmill.store.recipe import ExportRequest, Recipe
+from tokenmill.store.source import hub_origin, is_commit
 
 log = logging.getLogger(__name__)
 
 _HUB_PATIENCE = 1.5  # Seconds that a start with an export in the store waits for news from the hub.
 
 
-@dataclass(frozen=True)
-class ExportRequest:
-    model: str  # A hub id, a checkpoint folder or, for serving, an exported folder.
-    revision: str | None = None
-    precision: Precision | None = None
-
-    @property
-    def folder(self) -> Path | None:
-        path = Path(self.model).expanduser()
-        if not (self.model and path.is_dir()):
-            return None
-        if self.revision:
-            raise CheckpointError(f"--revision is for hub models, and {self.model} is a folder.")
-        return path
-
-
-@dataclass(frozen=True)
+@dataclass
 class Exporter:
     threads: int
     report: Callable[[Progress], None]
+    usual_precision: Precision = "int8"
+    background: bool = False  # Gives way to generation.
+    _cancelled: bool = field(default=False, init=False)
+    _child: subprocess.Popen[str] | None = field(default=None, init=False)
+
+    def cancel(self) -> None:
+        """From any thread. The export in progress raises an ExportError."""
+        self._cancelled = True
+        if self._child:
+            self._child.kill()
 
     def export(self, request: ExportRequest, destination: Path) -> None:
-        folder = request.folder
-        if folder and is_model_folder(folder):
-            raise CheckpointError(f"{folder} is already an export. Give the checkpoint that it came from.")
-        source = local_source(folder) if folder else hub_source(hub_origin(request.model, request.revision))
-        self._make(source, request.precision or "int8", destination.resolve())
+        options = request.options.resolved(self.usual_precision)
+        self._make(request, request.recipe(options), destination.resolve(), None)
 
-    def find_or_export(self, request: ExportRequest, store: Store) -> Path:
-        folder, precision = request.folder, request.precision or "int8"
-        if folder and is_model_folder(folder):
-            stored = Manifest.read(folder).identity.precision
-            if request.precision not in (None, stored):
-                raise CheckpointError(
-                    f"--precision is {request.precision}, but {folder} was exported in {stored}."
-                )
+    def stored(self, request: ExportRequest, store: Store, name: str | None = None) -> Path:
+        """The export in the store, made if it is not there."""
+        options = request.options.resolved(self.usual_precision)
+        known = None if name else _known(request, options, store)
+        if known and is_commit(request.revision):
+            return known
+        recipe = _ask_briefly(request, options) if known else request.recipe(options)
+        if recipe is None:
+            assert known
+            return known
+        if not name and (folder := store.holding(recipe.identity)):
             return folder
-        if folder:
-            source = local_source(folder)
-        else:
-            origin = hub_origin(request.model, request.revision)
-            if known := store.newest(origin, precision):
-                if is_commit(origin.revision) or (latest := _ask_briefly(origin)) is None:
-                    return known
-                source = latest
-            else:
-                source = hub_source(origin)
-        destination = store.folder_for(source.origin, Identity(content=source.content, precision=precision))
-        self._make(source, precision, destination)
+        destination = store.root / (name or store.name_for(recipe.origin, recipe.identity))
+        self._make(request, recipe, destination, store)
         return destination
 
-    def _make(self, source: Source, precision: Precision, destination: Path) -> None:
-        identity = Identity(content=source.content, precision=precision)
-        try:
+    def check(self, folder: Path, graph: str | None, against: ExportRequest) -> None:
+        """Reports how a model's logits differ from its checkpoint's, and raises if that is too much."""
+        recipe = against.recipe(against.options.resolved())
+        self._run_child(ChildJob(recipe=recipe, folder=folder, threads=self.threads, check=True, graph=graph))
+
+    def _make(self, request: ExportRequest, recipe: Recipe, destination: Path, store: Store | None) -> None:
+        identity = recipe.identity
+        # In a store, the lock is the identity's, so that one export under two names is still made once.
+        lock = store.root / store.name_for(recipe.origin, identity) if store else destination
+        with _writing(destination):
             if _already_holds(destination, identity):
                 return
-            with staging(destination) as folder:
-                if not _already_holds(destination, identity):  # Another process may have had the lock.
-                    self._run_child(
-                        ExportJob(source=source, identity=identity, folder=folder, threads=self.threads)
-                    )
-                    if (
-                        source.origin.revision is None
-                        and source.folder
-                        and local_source(source.folder) != source
-                    ):
-                        raise ExportError(f"{source.folder} changed during the export. Run it again.")
-                    publish(folder, destination)
-        except OSError as error:
-            raise ExportError(f"Cannot write {destination}: {error.strerror or error}.") from error
+            with staging(lock, lambda: not self._cancelled) as folder:
+                if _already_holds(destination, identity):  # Another process had the lock.
+                    return
+                if twin := store and store.holding(identity):
+                    shutil.copytree(twin, folder, copy_function=os.link, dirs_exist_ok=True)
+                else:
+                    recipe.check_room(folder)
+                    job = ChildJob(recipe=recipe, folder=folder, threads=self.threads, background=self.background)
+                    self._run_child(job)
+                    if recipe.origin.revision is None and request.recipe(recipe.options).identity != identity:
+                        raise ExportError(f"{request.model} changed during the export. Run it again.")
+                self._stop_if_cancelled()
+                publish(folder, destination)
 
-    def _run_child(self, job: ExportJob) -> None:
+    def _run_child(self, job: ChildJob) -> None:
+        if not find_spec("torch"):
+            raise ExportError("This installation only serves: it has no torch. Export with the full one.")
         # -P keeps the working folder, which may be a checkpoint's, off the import path. With a session
         # of its own, the child leaves Ctrl-C to this process.
         command, pipe = [sys.executable, "-P", "-m", "tokenmill.export"], subprocess.PIPE
-        with subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, encoding="utf-8", start_new_session=True
-        ) as child:
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, encoding="utf-8", start_new_session=True) as child:
             assert child.stdin and child.stdout
+            self._child = child
             try:
+                self._stop_if_cancelled()
                 print(job.model_dump_json(), file=child.stdin, flush=True)
                 for line in child.stdout:
                     progress = Progress.model_validate_json(line)
@@ -107,10 +105,25 @@ class Exporter:
                         raise ExportError(progress.error)
                     self.report(progress)
                 if status := child.wait():
-                    hint = " It may have run out of memory." if status == -9 else ""
+                    hint = " It was killed, most likely for lack of memory." if status == -9 else ""
                     raise ExportError(f"The exporter ended with status {status}.{hint}")
             finally:
                 child.kill()
+                child.wait()
+
+    def _stop_if_cancelled(self) -> None:
+        if self._cancelled:
+            raise ExportError("The export was cancelled.")
+
+
+@contextmanager
+def _writing(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ExportError(
+            f"Cannot write to {destination.parent}: {error.strerror or error}. Choose another folder."
+        ) from error
 
 
 def _already_holds(destination: Path, identity: Identity) -> bool:
@@ -118,23 +131,33 @@ def _already_holds(destination: Path, identity: Identity) -> bool:
     if is_model_folder(destination) and Manifest.read(destination).identity == identity:
         return True
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise ExportError(f"{destination} already holds something else. Remove it, or choose another folder.")
+        raise ExportError(f"{destination} already holds something else. Remove it, or choose another name.")
     return False
 
 
-def _ask_briefly(origin: Origin) -> Source | None:
+def _known(request: ExportRequest, options: ExportOptions, store: Store) -> Path | None:
+    """An export of this hub model that can stand in when the hub does not answer."""
+    if request.find_folder(request.model) or request.tokenizer or request.chat_template:
+        return None
+    return store.newest(hub_origin(request.model, request.revision), options)
+
+
+def _ask_briefly(request: ExportRequest, options: ExportOptions) -> Recipe | None:
     """On a thread that can be left behind, because no timeout covers a name lookup that hangs."""
-    answer: Future[Source] = Future()
+    answer: Future[Recipe] = Future()
 
     def ask() -> None:
         try:
-            answer.set_result(hub_source(origin))
+            answer.set_result(request.recipe(options))
         except Exception as error:
             answer.set_exception(error)
 
     threading.Thread(target=ask, daemon=True).start()
     try:
-        return answer.result(_HUB_PATIENCE)
+        recipe = answer.result(_HUB_PATIENCE)
+        if recipe.checkpoint.folder is None:  # And not the local cache's copy, which may be older.
+            return recipe
     except (CheckpointError, TimeoutError):
-        log.info("Hugging Face did not answer about %s, so the stored export is served.", origin.name)
-        return None
+        pass
+    log.info("Hugging Face did not answer about %s, so the stored export is used.", request.model)
+    return None

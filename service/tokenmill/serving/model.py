@@ -1,7 +1,6 @@
 """A loaded model: its decoder, its share of the engine, and the text around it."""
 
 import logging
-from pathlib import Path
 
 from tokenmill.engine.draft_model import DraftModel
 from tokenmill.engine.rows import CacheBudget, Rows
@@ -10,12 +9,14 @@ from tokenmill.engine.speculation import Speculator
 from tokenmill.engine.worker import Worker
 from tokenmill.errors import ModelFolderError
 from tokenmill.machine import return_free_memory
-from tokenmill.runtime.decoder import Decoder, Limits
-from tokenmill.runtime.packed import PackedDecoder, packed_limits
+from tokenmill.runtime.decoder import Decoder, Limits, Placement
+from tokenmill.runtime.layouts import DECODERS
+from tokenmill.runtime.session import choose_provider
 from tokenmill.serving.planning import Planner
 from tokenmill.serving.prompts import PromptReader
 from tokenmill.serving.settings import Settings
-from tokenmill.store.manifest import CHAT_TEMPLATE, GRAPH, TOKENIZER, Manifest
+from tokenmill.store.card import Card
+from tokenmill.store.manifest import TOKENIZER
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -24,60 +25,59 @@ log = logging.getLogger(__name__)
 
 class Model:
     def __init__(
-        self, folder: Path, names: tuple[str, ...], settings: Settings, budget: CacheBudget, draft: Path | None
+        self, card: Card, names: tuple[str, ...], settings: Settings, budget: CacheBudget, draft: Card | None
     ) -> None:
-        self.folder, self.names, self.name, self.settings = folder, names, names[0], settings
+        self.card, self.names, self.name, self.settings = card, names, names[0], settings
+        self.provider = choose_provider(settings.provider)
         self.requests = 0  # In flight. Counted on the event loop.
-        self.manifest = manifest = Manifest.read(folder)
-        self.tokenizer = Tokenizer(folder / TOKENIZER, manifest.generation.stop_token_ids)
+        self.tokenizer = _tokenizer_of(card)
+        if (asked := settings.max_context or 0) > card.geometry.context:
+            raise ModelFolderError(f"--max-context is {asked}, but the model's is {card.geometry.context} tokens.")
 
-        decoder = _open(folder, manifest, settings)
+        decoder = self._open(card, asked or card.geometry.context, settings.max_batch)
         drafter = self._drafter(decoder, draft) if draft else None
         decoder = drafter or decoder
         self.limits = decoder.limits
-        self.context = _fit_context(self.limits, budget, insist=bool(settings.max_context))
+        self.context = _fit_context(self.limits, budget, insist=bool(asked))
         scheduler = Scheduler(self.limits, Rows(decoder, budget, keep=settings.prefix_cache))
         self.worker = Worker(decoder, scheduler, Speculator(self.limits, settings.speculation, drafter))
 
-        template = None
-        if (folder / CHAT_TEMPLATE).is_file():
-            source = (folder / CHAT_TEMPLATE).read_bytes().decode()
-            template = ChatTemplate(source, manifest.special_tokens, manifest.response_template)
-        self.reader = PromptReader(self.tokenizer, template, self.context, manifest.geometry.vocabulary)
-        self.planner = Planner(self.reader, manifest.generation)
+        source = card.chat_template
+        template = ChatTemplate(source, card.special_tokens, card.response_template) if source else None
+        self.reader = PromptReader(self.tokenizer, template, self.context, card.geometry.vocabulary)
+        self.planner = Planner(self.reader, card.generation)
 
     def close(self) -> None:
         """Gives the weights' memory back, whoever may still refer to the model."""
         del self.worker
         return_free_memory()
 
-    def _drafter(self, target: Decoder, folder: Path) -> DraftModel:
-        manifest = Manifest.read(folder)
-        if not self.tokenizer.same_vocabulary(Tokenizer(folder / TOKENIZER)):
-            raise ModelFolderError(
-                f"{manifest.origin.name} cannot be the draft for {self.name}: their tokenizers differ."
-            )
-        vocabulary = min(self.tokenizer.size, self.manifest.geometry.vocabulary)
-        draft = _open(folder, manifest, Settings(max_batch=target.limits.rows))
-        return DraftModel(target, draft, manifest.size / self.manifest.size, vocabulary)
+    def _open(self, card: Card, context: int, rows: int) -> Decoder:
+        repeatable = self.provider == "cpu" and bool(card.verification and card.verification.repeatable)
+        context = min(context, card.geometry.context)
+        return DECODERS[card.layout](Placement(card.graph, card.geometry, rows, context, self.provider, repeatable))
+
+    def _drafter(self, target: Decoder, card: Card) -> DraftModel:
+        if not self.tokenizer.same_vocabulary(_tokenizer_of(card)):
+            raise ModelFolderError(f"{card.folder.name} cannot draft for {self.name}: their tokenizers differ.")
+        if card.layout != "packed" or not self.settings.speculation:
+            raise ModelFolderError("A draft model needs the default layout, and speculation to be on.")
+        draft = self._open(card, target.limits.context, target.limits.rows)
+        if draft.limits.rows < target.limits.rows:
+            raise ModelFolderError("The draft model's cache does not fit the device. Lower --max-batch.")
+        vocabulary = min(self.tokenizer.size, self.card.geometry.vocabulary)
+        return DraftModel(target, draft, card.size / self.card.size, vocabulary)
 
 
-def _open(folder: Path, manifest: Manifest, settings: Settings) -> Decoder:
-    manifest.check_hashes(folder)
-    geometry = manifest.geometry
-    if settings.max_context:
-        if settings.max_context > geometry.context:
-            raise ModelFolderError(
-                f"--max-context is {settings.max_context}, but the model's is {geometry.context} tokens."
-            )
-        geometry = geometry.model_copy(update={"context": settings.max_context})
-    limits = packed_limits(geometry, settings.max_batch, manifest.verification.repeatable)
-    return PackedDecoder(folder / GRAPH, geometry, limits)
+def _tokenizer_of(card: Card) -> Tokenizer:
+    if not (card.folder / TOKENIZER).is_file():
+        raise ModelFolderError(f"{card.folder} has no tokenizer. To serve it, export it with --tokenizer.")
+    return Tokenizer(card.folder / TOKENIZER, card.generation.stop_token_ids)
 
 
 def _fit_context(limits: Limits, budget: CacheBudget, insist: bool) -> int:
     """One request at full length must fit the budget, or it could be paused for ever."""
-    fits = budget.capacity // max(limits.token_bytes, 1) - limits.row_slack
+    fits = budget.capacity // limits.token_bytes - limits.row_slack
     if fits < (limits.context if insist else 2):
         needed = -(-limits.row_bytes(limits.context) // 2**20)
         raise ModelFolderError(

@@ -1,9 +1,11 @@
 """The loaded models and the requests in flight: the bridge between an event loop and the engine."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -11,12 +13,17 @@ from typing import TypeVar
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.events import Event, Failure
 from tokenmill.engine.rows import CacheBudget
-from tokenmill.errors import ConflictError, GenerationError, NotFoundError, NotReadyError, OverloadedError
-from tokenmill.machine import return_free_memory
+from tokenmill.errors import ConflictError, GenerationError, NotFoundError, NotReadyError, OverloadedError, TokenmillError
+from tokenmill.machine import allowed_memory, return_free_memory
+from tokenmill.runtime.session import USUAL_PRECISION, choose_provider, use_threads
+from tokenmill.serving.exports import Exporter
 from tokenmill.serving.model import Model
 from tokenmill.serving.request import Request
 from tokenmill.serving.settings import Settings
 from tokenmill.serving.stream import Stream, Switchboard
+from tokenmill.store.card import Card, own_card
+from tokenmill.store.folders import Store
+from tokenmill.store.job import Progress
 
 T = TypeVar("T")
 
@@ -24,15 +31,18 @@ T = TypeVar("T")
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.budget = CacheBudget(settings.cache_bytes)
-        self.models: list[Model] = []
-        self.starting = False  # While the models named at start-up are loading.
-        self.draining = False
+        self.threads, self.provider = use_threads(settings.threads), choose_provider(settings.provider)
+        self.usual_precision = USUAL_PRECISION[self.provider]
+        self.budget = CacheBudget((settings.kv_cache_mb or allowed_memory() // 4 >> 20) << 20)
+        self.models: list[Model] = []  # Replaced whole, so that any thread may read it.
+        self._changing = threading.RLock()
+        self._leaving: list[Model] = []
+        self._unavailable: str | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._preparers = ThreadPoolExecutor(4, "prepare")
         self._engine = Engine(
             deliver=lambda events: self._on_loop(partial(self._dispatch, events)),
-            died=lambda: self._on_loop(self._fail_all),
+            died=lambda: self._fail_all(GenerationError("The engine has stopped.")),
         )
         self.board = Switchboard(self._engine, settings.queue_timeout)
 
@@ -42,30 +52,62 @@ class Service:
 
     @property
     def ready(self) -> bool:
-        return self.alive and bool(self.models) and not (self.starting or self.draining)
+        return self.alive and bool(self.models) and not self._unavailable
 
-    @property
-    def in_flight(self) -> int:
-        return sum(model.requests for model in self.models)
+    def exporter(self, report: Callable[[Progress], None], background: bool = False) -> Exporter:
+        return Exporter(self.threads, report, self.usual_precision, background)
 
-    def load(self, folder: Path, names: tuple[str, ...], draft: Path | None = None) -> Model:
-        """Blocks. Call it from any thread but the event loop's, and from one at a time."""
-        if taken := [name for model in self.models for name in model.names if name in names]:
-            raise ConflictError(f"A model named {taken[0]!r} is already being served.")
-        model = Model(folder, names, self.settings, self.budget, draft)
-        self._engine.attach(model.worker)
-        self.models = [*self.models, model]
+    @contextmanager
+    def start_up(self) -> Iterator[None]:
+        self._unavailable = "The model is still loading."
+        yield
+        self._unavailable = None
+
+    def load(self, card: Card, names: tuple[str, ...], draft: Card | None = None) -> Model:
+        """Blocks, so it belongs off the event loop."""
+        with self._changing:
+            if taken := [name for model in self.models for name in model.names if name in names]:
+                raise ConflictError(f"A model named {taken[0]!r} is already being served.")
+            model = Model(card, names, self.settings, self.budget, draft)
+            self._engine.attach(model.worker)
+            self.models = [*self.models, model]
         return_free_memory()
         return model
 
+    def load_once(self, folder: Path) -> None:
+        """Serves a folder of the store under its name there."""
+        with self._changing:
+            if model := next((model for model in self.models if model.card.folder.samefile(folder)), None):
+                model.names = tuple(dict.fromkeys([*model.names, folder.name]))
+            else:
+                self.load(own_card(folder), (folder.name,))
+
     async def unload(self, name: str) -> None:
         """Takes no new requests for the model, and returns once the running ones have finished."""
-        model = self.model(name)
-        self.models = [other for other in self.models if other is not model]
+        model = await asyncio.to_thread(self._withdraw, name)
         while model.requests:  # noqa: ASYNC110 - Unloading is rare, and an event would cost every request.
             await asyncio.sleep(0.05)
         await asyncio.wrap_future(self._engine.detach(model.worker))
         await asyncio.to_thread(model.close)
+        self._leaving.remove(model)
+
+    def delete(self, store: Store, name: str) -> None:
+        with self._changing:
+            folder = store.get(name)
+            if any(model.card.folder.samefile(folder) for model in self.models + self._leaving):
+                raise ConflictError(f"{name} is being served. Unload it first.")
+            try:
+                store.delete(name)
+            except OSError as error:
+                raise ConflictError(f"{name} cannot be deleted: {error.strerror}.") from None
+
+    def drain(self, seconds: float) -> None:
+        """Refuses new requests, and gives the running ones this long to finish."""
+        self._unavailable = "The server is shutting down."
+        deadline = time.monotonic() + seconds
+        while any(model.requests for model in self.models + self._leaving) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self._fail_all(NotReadyError(self._unavailable))
 
     def close(self) -> None:
         self._preparers.shutdown(wait=False, cancel_futures=True)
@@ -75,8 +117,8 @@ class Service:
         for model in self.models:
             if name is None or name in model.names:
                 return model
-        if self.starting or name is None:
-            raise NotReadyError("The model is still loading." if self.starting else "No model is loaded.")
+        if self._unavailable or name is None:
+            raise NotReadyError(self._unavailable or "No model is loaded.")
         served = ", ".join(served for model in self.models for served in model.names) or "none"
         raise NotFoundError("model", f"{name[:200]!a} is not served here. These are: {served}.")
 
@@ -93,8 +135,8 @@ class Service:
     @asynccontextmanager
     async def using(self, name: str | None) -> AsyncIterator[Model]:
         """Takes a place in the model's queue, and keeps the model loaded."""
-        if not self.alive:
-            raise NotReadyError("The engine has stopped.")
+        if self._unavailable or not self.alive:
+            raise NotReadyError(self._unavailable or "The engine has stopped.")
         model = self.model(name)
         if model.requests >= model.limits.rows + self.settings.max_queue:
             raise OverloadedError(f"The queue is full, at {self.settings.max_queue} requests. Try again soon.")
@@ -107,6 +149,12 @@ class Service:
     async def off_loop(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._preparers.submit(work))
 
+    def _withdraw(self, name: str) -> Model:
+        with self._changing:
+            self._leaving.append(model := self.model(name))
+            self.models = [other for other in self.models if other is not model]
+            return model
+
     def _on_loop(self, callback: Callable[[], None]) -> None:
         if self._loop:
             with suppress(RuntimeError):  # The loop has closed, and its readers are gone.
@@ -117,6 +165,5 @@ class Service:
             if stream := self.board.routes.get(event.sequence):
                 stream.put(event)
 
-    def _fail_all(self) -> None:
-        error = GenerationError("The engine has stopped.")
-        self._dispatch([Failure(sequence, error) for sequence in self.board.routes])
+    def _fail_all(self, error: TokenmillError) -> None:
+        self._on_loop(lambda: self._dispatch([Failure(sequence, error) for sequence in self.board.routes]))

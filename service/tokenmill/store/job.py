@@ -1,18 +1,20 @@
-"""What passes between an export's child process and the process that started it."""
+"""What passes between the exporter's child process and the process that started it."""
 
 from pathlib import Path
 
-from tokenmill.store.manifest import Identity, Record
-from tokenmill.store.source import Source
+from tokenmill.store.options import Record
+from tokenmill.store.recipe import Recipe
 
 
-class ExportJob(Record):
+class ChildJob(Record):
     """Sent to the child, as the first line of its input."""
 
-    source: Source
-    identity: Identity
-    folder: Path  # An empty staging folder to fill.
+    recipe: Recipe
+    folder: Path  # An empty staging folder to fill or, with `check`, the model to check.
     threads: int
+    background: bool = False
+    check: bool = False
+    graph: str | None = None  # Which of a foreign folder's graphs to check.
 
 
 class Progress(Record):
@@ -21,3 +23,4 @@ class Progress(Record):
     stage: str
     fraction: float
     error: str | None = None
+    report: str | None = None

@@ -3,11 +3,12 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ValidationError
 
 from tokenmill.errors import ModelFolderError
+from tokenmill.store.options import ExportOptions, Record
 
 FORMAT_VERSION = 1
 EXPORTER_VERSION = 1  # Raise it when the same checkpoint would give a different folder.
@@ -18,24 +19,18 @@ WEIGHTS = "model.onnx.data"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 
-Precision = Literal["int8", "fp32"]
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
 
 class Identity(Record):
     """Two exports with the same identity are interchangeable."""
 
     content: str  # The hub commit, or a hash of a local checkpoint's files.
-    precision: Precision
-    layout: Literal["packed"] = "packed"
+    extras: str | None  # A hash of any adapter, other tokenizer or other chat template.
+    options: ExportOptions
     exporter: int = EXPORTER_VERSION
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:12]
+        return hashlib.sha256(json.dumps(self.model_dump(), sort_keys=True).encode()).hexdigest()[:12]
 
 
 class Origin(Record):
@@ -59,6 +54,13 @@ class GenerationDefaults(Record):
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+
+    @classmethod
+    def of(cls, config: dict[str, Any], ends: list[int | list[int] | None]) -> Self:
+        """From a generation_config.json, and each place that names end tokens."""
+        stops = {id for end in ends for id in (end if isinstance(end, list) else [end]) if id is not None}
+        options = {name: config[name] for name in cls.model_fields if config.get(name) is not None}
+        return cls.model_validate(options | {"stop_token_ids": sorted(stops)})
 
 
 class Agreement(Record):
@@ -116,6 +118,7 @@ class Manifest(Record):
     created: int  # Unix time.
     identity: Identity
     origin: Origin
+    as_published: bool  # With the origin's own tokenizer and chat template.
     architecture: str
     geometry: Geometry
     generation: GenerationDefaults

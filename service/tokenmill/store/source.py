@@ -1,6 +1,7 @@
-"""Where a checkpoint is, what it holds at this moment, and how to get its files."""
+"""Where a checkpoint's files are, what they hold at this moment, and how to get them."""
 
 import hashlib
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,17 +12,17 @@ import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from safetensors import SafetensorError, safe_open
 
 from tokenmill.errors import CheckpointError
-from tokenmill.store.manifest import Origin, Record, StoredFile
+from tokenmill.store.manifest import Origin, StoredFile
+from tokenmill.store.options import Record
 
 # All that an export reads. Code, pickles and a trainer's state are never downloaded, hashed or opened.
-_WEIGHTS = "model*.safetensors"
-_NEEDED = (
-    _WEIGHTS,
-    "model.safetensors.index.json",
-    "config.json",
-    "generation_config.json",
+CONFIG = ("config.json", "generation_config.json")
+WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
+ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+TOKENIZER = (
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -33,60 +34,94 @@ _NEEDED = (
 
 
 class Source(Record):
-    """A checkpoint, pinned to its content."""
+    """Some of the files of a folder or a hub repository, pinned to their content."""
 
     origin: Origin
     content: str
-    folder: Path | None  # None for a checkpoint on the hub.
+    folder: Path | None  # None on the hub.
     files: list[str]
+    others: list[str] = []  # The files that are left alone.
+    download_bytes: int = 0
+    parameters: int = 0
 
-    def fetch(self) -> Path:
+    def has(self, *patterns: str) -> bool:
+        return any(fnmatch(name, pattern) for name in self.files for pattern in patterns)
+
+    def fetch(self, *only: str) -> Path:
         if self.folder:
             return self.folder
         with _hub_errors(self.origin):
-            return Path(
-                hub.snapshot_download(self.origin.name, revision=self.content, allow_patterns=self.files)
-            )
+            files = list(only) or self.files
+            return Path(hub.snapshot_download(self.origin.name, revision=self.content, allow_patterns=files))
 
 
-def local_source(folder: Path) -> Source:
+class HubUnreachableError(CheckpointError):
+    """The hub gave no answer about the checkpoint, good or bad."""
+
+
+def local_source(folder: Path, patterns: tuple[str, ...]) -> Source:
     folder = folder.resolve()
-    files = _needed(str(folder), [path.name for path in folder.iterdir() if path.is_file()])
-    listing = "".join(f"{name} {StoredFile.of(folder / name).sha256}\n" for name in files)
-    content = hashlib.sha256(listing.encode()).hexdigest()
-    return Source(origin=Origin(name=folder.name, revision=None), content=content, folder=folder, files=files)
+    try:
+        files, others = _sort([path.name for path in folder.iterdir() if path.is_file()], patterns)
+        listing = "".join(f"{name} {StoredFile.of(folder / name).sha256}\n" for name in files)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    return Source(
+        origin=Origin(name=folder.name, revision=None),
+        content=hashlib.sha256(listing.encode()).hexdigest(),
+        folder=folder,
+        files=files,
+        others=others,
+        parameters=sum(_parameters(folder / name) for name in files if name.endswith(".safetensors")),
+    )
 
 
 def hub_origin(model: str, revision: str | None) -> Origin:
+    if model.lower().endswith(".gguf"):
+        raise CheckpointError(f"{model} is a GGUF file. Give the Hugging Face checkpoint that it was made from.")
     try:
         validate_repo_id(model)
     except hub_errors.HFValidationError:
-        raise CheckpointError(f"{model!r} is neither a folder nor a Hugging Face model id.") from None
+        raise CheckpointError(f"{model[:200]!r} is neither a folder nor a Hugging Face model id.") from None
     return Origin(name=model, revision=revision or "main")
 
 
-def hub_source(origin: Origin) -> Source:
+def hub_source(origin: Origin, patterns: tuple[str, ...]) -> Source:
     """Asks the hub. Without a network, takes the copy in the local Hugging Face cache."""
     try:
         with _hub_errors(origin):
-            info = hub.model_info(origin.name, revision=origin.revision, timeout=30)
-        commit, names = str(info.sha), [file.rfilename for file in info.siblings or []]
-        return Source(origin=origin, content=commit, folder=None, files=_needed(origin.name, names))
+            info = hub.model_info(origin.name, revision=origin.revision, files_metadata=True, timeout=30)
     except HubUnreachableError:
         config = hub.try_to_load_from_cache(origin.name, "config.json", revision=origin.revision)
         if not isinstance(config, str):
             raise
         snapshot = Path(config).parent
-        files = _needed(origin.name, [path.name for path in snapshot.iterdir()])
-        return Source(origin=origin, content=snapshot.name, folder=snapshot, files=files)
+        files, others = _sort([path.name for path in snapshot.iterdir()], patterns)
+        return Source(origin=origin, content=snapshot.name, folder=snapshot, files=files, others=others)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+    files, others = _sort(list(sizes), patterns)
+    missing = [name for name in files if not hub.try_to_load_from_cache(origin.name, name, revision=info.sha)]
+    weight_bytes = sum(sizes[name] for name in files if name.endswith(".safetensors"))
+    return Source(
+        origin=origin,
+        content=str(info.sha),
+        folder=None,
+        files=files,
+        others=others,
+        download_bytes=sum(sizes[name] for name in missing),
+        parameters=info.safetensors.total if weight_bytes and info.safetensors else weight_bytes // 2,
+    )
 
 
 def is_commit(revision: str | None) -> bool:
     return re.fullmatch("[0-9a-f]{40}", revision or "") is not None
 
 
-class HubUnreachableError(CheckpointError):
-    """The hub gave no answer about the checkpoint, good or bad."""
+def without_token(message: str) -> str:
+    """HTTP libraries quote a header that they dislike."""
+    for piece in (hub.get_token() or "").split():
+        message = message.replace(piece, "[token]")
+    return message
 
 
 @contextmanager
@@ -101,19 +136,24 @@ def _hub_errors(origin: Origin) -> Iterator[None]:
         raise CheckpointError(f"{origin.name} has no revision {origin.revision!r}.") from None
     except hub_errors.RepositoryNotFoundError:
         raise CheckpointError(
-            f"There is no folder or Hugging Face model {origin.name!r}. If it is private, set HF_TOKEN."
+            f"There is no folder or Hugging Face model {origin.name!r}. "
+            "Check the spelling or, if it is private, set HF_TOKEN."
         ) from None
     except (httpx2.HTTPError, hub_errors.OfflineModeIsEnabled, hub_errors.LocalEntryNotFoundError) as error:
-        cause = str(error).partition("\n")[0]
-        raise HubUnreachableError(f"Cannot get {origin.name} from Hugging Face: {cause}") from None
+        cause = without_token(str(error)).partition("\n")[0].rstrip(".")
+        raise HubUnreachableError(
+            f"Cannot get {origin.name} from Hugging Face: {cause}. Check the network, or give a local folder."
+        ) from None
 
 
-def _needed(checkpoint: str, names: list[str]) -> list[str]:
-    files = sorted(name for name in names if "/" not in name and any(fnmatch(name, p) for p in _NEEDED))
-    if "config.json" not in files:
-        raise CheckpointError(f"{checkpoint} has no config.json, so it is not a transformers checkpoint.")
-    if not any(fnmatch(name, _WEIGHTS) for name in files):
-        pickled = any(fnmatch(name, "pytorch_model*.bin") for name in names)
-        cause = "only pickled weights, which can run code when opened" if pickled else "no model.safetensors"
-        raise CheckpointError(f"{checkpoint} has {cause}. Save it as safetensors, with save_pretrained().")
-    return files
+def _sort(names: list[str], patterns: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    wanted = {name for name in names if "/" not in name and any(fnmatch(name, p) for p in patterns)}
+    return sorted(wanted), sorted(set(names) - wanted)
+
+
+def _parameters(path: Path) -> int:
+    try:
+        with safe_open(path, "numpy") as file:
+            return sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+    except SafetensorError as error:
+        raise CheckpointError(f"{path} is damaged, or was not downloaded whole: {error}") from None

@@ -1,0 +1,37 @@
+"""The command line. Commands import what they need when they run, so that --help is quick."""
+
+import logging
+import os
+import signal
+from typing import Any
+
+import click
+
+from tokenmill.cli.batch import batch
+from tokenmill.cli.export import export, models, verify
+from tokenmill.cli.generate import generate
+from tokenmill.cli.serve import serve
+from tokenmill.errors import TokenmillError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TokenmillError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(
+    cls=_Commands,
+    commands=[serve, generate, batch, export, verify, models],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(package_name="tokenmill")
+def main() -> None:
+    """Export Hugging Face checkpoints to ONNX, verify them, and serve them."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That the slim image has no torch.
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("tokenmill").setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.

@@ -1,0 +1,111 @@
+"""`tokenmill serve`."""
+
+import json
+import logging
+import shlex
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tokenmill.cli import flags
+from tokenmill.cli.flags import setting
+from tokenmill.errors import TokenmillError
+from tokenmill.logs import JsonLines
+from tokenmill.serving.settings import Settings
+
+if TYPE_CHECKING:
+    from tokenmill.serving.service import Service
+
+
+def _keys(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    keys = tuple(key for text in given for key in text.replace(",", " ").split())
+    if given and not keys:
+        raise click.BadParameter("is empty.")
+    return keys
+
+
+@click.command()
+@click.argument("models", metavar="[MODEL]...", nargs=-1, envvar="TOKENMILL_MODEL")
+@setting("--host", "The address to listen on.", default="127.0.0.1")
+@setting("--port", "The port to listen on. 0 takes a free one.", type=click.IntRange(0, 65535), default=8000)
+@setting("--served-model-name", "A name for clients to ask for. Repeatable.", multiple=True, show_default="MODEL")
+@flags.running
+@flags.tokenizer
+@flags.chat_template
+@flags.onnx_file
+@setting("--max-queue", "Requests that may wait.", type=click.IntRange(min=0), default=Settings.max_queue)
+@setting("--queue-timeout", "Seconds that they may wait.", type=click.FloatRange(0.01), default=Settings.queue_timeout)
+@setting("--grace-period", "Seconds for running requests after SIGTERM.", type=click.FloatRange(0), default=25)
+@setting("--api-key", "A key that clients must send. Repeatable.", multiple=True, callback=_keys)
+@setting("--admin-key", "The key for exporting, loading and deleting.", type=str.strip, metavar="TEXT")
+@setting("--cors-origin", "A web origin that may call the server. Repeatable.", multiple=True)
+@setting(
+    "--checkpoint-root",
+    "The folder under which export jobs may read checkpoints.",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+)
+def serve(models: tuple[str, ...], **given: Any) -> None:
+    """Serve models over HTTP, exporting them on first use.
+
+    MODEL is a hub id, a checkpoint folder, an ONNX folder or a name in the store.
+    """
+    from tokenmill.api.access import Access
+    from tokenmill.api.app import create_app
+    from tokenmill.api.server import HttpServer
+    from tokenmill.serving.jobs import Jobs
+    from tokenmill.serving.service import Service
+
+    for flag in ("served_model_name", "revision", "draft_model", "tokenizer", "chat_template", "onnx_file"):
+        if given[flag] and len(models) != 1:
+            raise click.UsageError(f"--{flag.replace('_', '-')} needs exactly one MODEL.")
+    access = Access(given["host"], given["api_key"], given["admin_key"], given["cors_origin"])
+    settings = Settings(**{name: given[name] for name in Settings.__dataclass_fields__})
+    with (
+        suppress(KeyboardInterrupt),
+        closing(Service(settings)) as service,
+        closing(Jobs(service, flags.store_at(given["models_dir"]))) as jobs,
+        HttpServer(create_app(service, jobs, access, given["checkpoint_root"]), access.host, given["port"]) as server,
+    ):
+        with service.start_up():
+            for model in models:
+                _load(service, model, given)
+        click.echo(_welcome(service, server.url, needs_key=bool(access.api_keys)), err=True)
+        logging.getLogger().handlers[0].setFormatter(JsonLines())
+        try:
+            server.wait()
+            raise TokenmillError("The HTTP server stopped by itself.")
+        except KeyboardInterrupt:
+            service.drain(given["grace_period"])
+
+
+def _load(service: "Service", model: str, given: dict[str, Any]) -> None:
+    from tokenmill.serving.locate import locate
+    from tokenmill.store.options import ExportOptions
+    from tokenmill.store.recipe import ExportRequest
+
+    store, exporter = flags.store_at(given["models_dir"]), service.exporter(flags.progress_printer())
+    options = ExportOptions(precision=given["precision"])
+    request = ExportRequest(model, given["revision"], options, given["tokenizer"], given["chat_template"])
+    card = locate(request, store, exporter, given["onnx_file"])
+    draft = locate(ExportRequest(given["draft_model"]), store, exporter) if given["draft_model"] else None
+    service.load(card, given["served_model_name"] or (model,), draft)
+
+
+def _welcome(service: "Service", url: str, needs_key: bool) -> str:
+    lines = []
+    for model in service.models:
+        checked = model.card.verification
+        accuracy = f"KL {checked.overall.mean_kl:.2g} from transformers" if checked else "not verified"
+        lines += [checked.table()] if checked else []
+        lines.append(f"Model     {model.name}: {model.card.precision}, {accuracy}, context {model.context}")
+    lines.append(f"Running   on {service.provider}, {service.threads} threads, cache up to {service.budget.capacity >> 20} MB")
+    lines.append(f"Ready at  {url}")
+    if not service.models:
+        return "\n".join([*lines, "No model is loaded. Export one on that page, or with POST /v1/exports."])
+    chat = {"messages": [{"role": "user", "content": "Hello"}]}
+    path, body = ("chat/completions", chat) if service.models[0].card.chat_template else ("completions", {"prompt": "Once"})
+    key = ' -H "Authorization: Bearer $API_KEY"' if needs_key else ""
+    curl = f"curl {url}/v1/{path}{key} -d {shlex.quote(json.dumps({**body, 'max_tokens': 32}))}"
+    return "\n".join([*lines, f"Try       {curl}"])

@@ -1,0 +1,133 @@
+"""The Python API: a model in this process, asked and answered in OpenAI's terms."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from tokenmill.api.errors import first_mistake
+from tokenmill.api.generated import Body
+from tokenmill.api.protocols.chat import ChatBody
+from tokenmill.api.protocols.completions import CompletionBody
+from tokenmill.api.protocols.fields import Json
+from tokenmill.api.protocols.responses import ResponsesBody
+from tokenmill.errors import InvalidRequestError
+from tokenmill.serving.locate import locate
+from tokenmill.serving.service import Service
+from tokenmill.serving.settings import Settings
+from tokenmill.store.folders import Store, default_root
+from tokenmill.store.job import Progress
+from tokenmill.store.options import ExportOptions, Precision
+from tokenmill.store.recipe import ExportRequest
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_BODIES: dict[str, Callable[[Any], Body]] = {
+    CHAT: ChatBody.model_validate,
+    COMPLETIONS: CompletionBody.model_validate,
+    "/v1/responses": ResponsesBody.model_validate,
+}
+
+
+class LocalModel:
+    """Calls from several threads, and submitted requests, are batched together."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        precision: Precision | None = None,
+        revision: str | None = None,
+        draft_model: str | None = None,
+        models_dir: str | Path | None = None,
+        on_progress: Callable[[Progress], None] = lambda progress: None,
+        **settings: Any,
+    ) -> None:
+        """`model` is as for `tokenmill serve`. `settings` are the fields of `Settings`."""
+        # A caller in this process cannot come back later, so nothing is turned away.
+        self._service = service = Service(Settings(**{"max_queue": 2**62, "queue_timeout": 2**62, **settings}))
+        store, exporter = Store(Path(models_dir or default_root())), service.exporter(on_progress)
+        try:
+            card = locate(ExportRequest(str(model), revision, ExportOptions(precision=precision)), store, exporter)
+            draft = locate(ExportRequest(draft_model), store, exporter) if draft_model else None
+            self.context = service.load(card, (str(model),), draft).context
+            self.can_chat = card.chat_template is not None
+        except BaseException:
+            service.close()
+            raise
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="requests", daemon=True)
+        self._thread.start()
+
+    def chat(self, messages: list[Json], **options: Any) -> Json:
+        return self.submit(CHAT, {"messages": messages, **options}).result()
+
+    def complete(self, prompt: Any, **options: Any) -> Json:
+        return self.submit(COMPLETIONS, {"prompt": prompt, **options}).result()
+
+    def submit(self, url: str, body: Json) -> Future[Json]:
+        """Starts a request, given as for the HTTP route, and returns at once."""
+        return asyncio.run_coroutine_threadsafe(self._answer(url, body), self._loop)
+
+    def stream(self, prompt: str | list[Json], **options: Any) -> Iterator[str]:
+        """The text of a completion, or of the reply to a list of messages, piece by piece."""
+        url, field = (COMPLETIONS, "prompt") if isinstance(prompt, str) else (CHAT, "messages")
+        if options.keys() & {"n", "echo", "logprobs", "tools"}:
+            raise InvalidRequestError(None, "stream() gives plain text, so no n, echo, logprobs or tools.")
+        body = _validated(url, {field: prompt, **options})
+        pieces: SimpleQueue[str | None] = SimpleQueue()
+        running = asyncio.run_coroutine_threadsafe(self._feed(body, pieces), self._loop)
+        running.add_done_callback(lambda _: pieces.put(None))
+        try:
+            yield from filter(None, iter(pieces.get, None))
+            running.result()
+        finally:
+            running.cancel()
+
+    def close(self) -> None:
+        """Cancels what is unfinished, and frees the model."""
+        if not self._loop.is_closed():
+            asyncio.run_coroutine_threadsafe(self._wind_up(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+            self._service.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    async def _answer(self, url: str, fields: Json) -> Json:
+        body = _validated(url, fields)
+        async with self._service.generate(body.request()) as stream:
+            return dict(body.reply(stream).whole(await stream.whole()))
+
+    async def _feed(self, body: Body, pieces: "SimpleQueue[str | None]") -> None:
+        async with self._service.generate(body.request()) as stream:
+            async for update in stream:
+                pieces.put(update.text)
+
+    async def _wind_up(self) -> None:
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._service.unload(self._service.model(None).name)
+
+
+def _validated(url: str, fields: Json) -> Body:
+    if url not in _BODIES:
+        raise InvalidRequestError("url", f"is {url[:80]!a}, but must be one of {', '.join(_BODIES)}.")
+    try:
+        body = _BODIES[url](fields)
+    except ValidationError as error:
+        raise first_mistake(error.errors()) from None
+    if body.stream:
+        raise InvalidRequestError("stream", "is only for HTTP.")
+    return body

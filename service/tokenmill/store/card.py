@@ -1,0 +1,49 @@
+"""What serving needs to know of a model folder, whether Tokenmill or another tool made it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tokenmill.errors import ModelFolderError
+from tokenmill.store.manifest import CHAT_TEMPLATE, GRAPH, GenerationDefaults, Geometry, Manifest, Verification
+from tokenmill.store.options import Layout
+
+
+@dataclass(frozen=True)
+class Card:
+    folder: Path
+    graph: Path
+    layout: Layout | Literal["foreign"]
+    precision: str
+    geometry: Geometry
+    generation: GenerationDefaults
+    special_tokens: dict[str, str]
+    chat_template: str | None
+    response_template: dict[str, Any] | None
+    size: int
+    created: int
+    commit: str | None = None
+    verification: Verification | None = None
+
+
+def own_card(folder: Path) -> Card:
+    manifest = Manifest.read(folder)
+    manifest.check_hashes(folder)
+    options = manifest.identity.options
+    if not (options.layout and options.precision):
+        raise ModelFolderError(f"The manifest in {folder} names no layout or no precision.")
+    return Card(
+        folder=folder,
+        graph=folder / GRAPH,
+        layout=options.layout,
+        precision=options.precision,
+        geometry=manifest.geometry,
+        generation=manifest.generation,
+        special_tokens=manifest.special_tokens,
+        chat_template=(folder / CHAT_TEMPLATE).read_bytes().decode() if CHAT_TEMPLATE in manifest.files else None,
+        response_template=manifest.response_template,
+        size=manifest.size,
+        created=manifest.created,
+        commit=manifest.identity.content,
+        verification=manifest.verification,
+    )

@@ -1,0 +1,95 @@
+"""Describes a folder that another tool exported, from the Hugging Face files beside its graph."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenmill.errors import ModelFolderError
+from tokenmill.store.card import Card
+from tokenmill.store.manifest import CHAT_TEMPLATE, TOKENIZER, GenerationDefaults, Geometry
+
+Json = dict[str, Any]
+
+
+def is_foreign_folder(folder: Path) -> bool:
+    """One that also holds a checkpoint is taken for the checkpoint, which can be verified."""
+    return bool(_graphs(folder)) and not any(folder.glob("model*.safetensors"))
+
+
+def foreign_card(folder: Path, graph: str | None) -> Card:
+    path = _pick(folder, graph)
+    if not (folder / TOKENIZER).is_file():
+        raise ModelFolderError(f"{folder} has no {TOKENIZER}. Save the model's tokenizer there.")
+    genai = _read(folder / "genai_config.json").get("model", {})  # onnxruntime-genai writes no config.json.
+    config = _read(folder / "config.json")
+    config = {**genai, **genai.get("decoder", {}), **config, **config.get("text_config", {})}
+    tokenizer = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
+    special = {name: token for name, token in tokenizer.items() if name.endswith("_token")}
+    special = {name: t["content"] if isinstance(t, dict) else t for name, t in special.items()}
+    special = {name: token for name, token in special.items() if isinstance(token, str)}
+    return Card(
+        folder=folder,
+        graph=path,
+        layout="foreign",
+        precision="as exported",
+        geometry=_geometry(folder, config),
+        generation=_generation(folder, config, special.get("eos_token")),
+        special_tokens=special,
+        chat_template=_chat_template(folder, tokenizer),
+        response_template=tokenizer.get("response_template"),
+        size=sum(file.stat().st_size for file in path.parent.glob(f"{path.stem}*")),
+        created=int(path.stat().st_mtime),
+    )
+
+
+def _graphs(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])
+
+
+def _pick(folder: Path, graph: str | None) -> Path:
+    graphs = _graphs(folder)
+    matches = [path for path in graphs if graph is None or path in (folder / graph, folder / "onnx" / graph)]
+    if len(matches) != 1:
+        names = ", ".join(str(path.relative_to(folder)) for path in graphs) or "none"
+        raise ModelFolderError(f"Pick one of the graphs in {folder} with --onnx-file. These are: {names}.")
+    return matches[0]
+
+
+def _geometry(folder: Path, config: Json) -> Geometry:
+    def number(*names: str) -> int:
+        if found := next((config[name] for name in names if config.get(name)), None):
+            return int(found)
+        raise ModelFolderError(f"{folder} needs the model's config.json, for its {names[0]}.")
+
+    heads = number("num_attention_heads", "n_head")
+    return Geometry(
+        layers=number("num_hidden_layers", "n_layer"),
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads") or heads,
+        head_size=config.get("head_dim") or config.get("head_size") or number("hidden_size", "n_embd") // heads,
+        vocabulary=number("vocab_size"),
+        context=number("max_position_embeddings", "n_positions", "context_length"),
+    )
+
+
+def _generation(folder: Path, config: Json, end_token: str | None) -> GenerationDefaults:
+    options = _read(folder / "generation_config.json")
+    added = _read(folder / TOKENIZER).get("added_tokens", [])
+    ends = [options.get("eos_token_id", config.get("eos_token_id"))]
+    return GenerationDefaults.of(options, ends + [token["id"] for token in added if token["content"] == end_token])
+
+
+def _chat_template(folder: Path, tokenizer: Json) -> str | None:
+    if (folder / CHAT_TEMPLATE).is_file():
+        return (folder / CHAT_TEMPLATE).read_text(encoding="utf-8-sig")
+    template: str | list[dict[str, str]] | None = tokenizer.get("chat_template")
+    if isinstance(template, list):
+        return next((named["template"] for named in template if named["name"] == "default"), None)
+    return template
+
+
+def _read(path: Path) -> Json:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise ModelFolderError(f"Cannot read {path}: {error}") from None
