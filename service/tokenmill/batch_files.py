@@ -26,7 +26,9 @@ class Line:
 
 
 def read_lines(content: bytes, model: str) -> Iterator[Line]:
-    text = content.decode(json.detect_encoding(content), errors="replace" if b"\0" in content[:4] else "surrogateescape")
+    text = content.decode(
+        json.detect_encoding(content), errors="replace" if b"\0" in content[:4] else "surrogateescape"
+    )
     copies: Counter[str] = Counter()
     first_use: dict[str, int] = {}
     for number, line in enumerate(text.split("\n"), 1):
@@ -53,7 +55,9 @@ def _line(number: int, id: str, fields: object, first_use: dict[str, int]) -> Li
                 return Line(number, id, custom_id, problem=f"has the same custom_id as line {first}.")
             return Line(number, id, custom_id, url, {**body, "model": None})
     custom_id = fields.get("custom_id") if isinstance(fields, dict) else None
-    return Line(number, id, custom_id, problem='needs "custom_id" and "url" as strings, and "body" as an object.')
+    return Line(
+        number, id, custom_id, problem='needs "custom_id" and "url" as strings, and "body" as an object.'
+    )
 
 
 class BatchRun:
@@ -92,7 +96,9 @@ class BatchRun:
                 return {record["id"] for record in records}
         except (ValueError, KeyError, TypeError):
             pass
-        raise TokenmillError(f"{self._output} holds other than results of this model for this file. Choose another.")
+        raise TokenmillError(
+            f"{self._output} holds other than results of this model for this file. Choose another."
+        )
 
 
 def _start(model: LocalModel, line: Line) -> Future[Json]:

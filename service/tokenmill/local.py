@@ -49,10 +49,14 @@ class LocalModel:
     ) -> None:
         """`model` is as for `tokenmill serve`. `settings` are the fields of `Settings`."""
         # A caller in this process cannot come back later, so nothing is turned away.
-        self._service = service = Service(Settings(**{"max_queue": 2**62, "queue_timeout": 2**62, **settings}))
+        self._service = service = Service(
+            Settings(**{"max_queue": 2**62, "queue_timeout": 2**62, **settings})
+        )
         store, exporter = Store(Path(models_dir or default_root())), service.exporter(on_progress)
         try:
-            card = locate(ExportRequest(str(model), revision, ExportOptions(precision=precision)), store, exporter)
+            card = locate(
+                ExportRequest(str(model), revision, ExportOptions(precision=precision)), store, exporter
+            )
             draft = locate(ExportRequest(draft_model), store, exporter) if draft_model else None
             self.context = service.load(card, (str(model),), draft).context
             self.can_chat = card.chat_template is not None

@@ -58,7 +58,9 @@ class RequireKey:
         if scope["type"] == "http" and self._access.api_keys and not _is_public(scope):
             scope[CACHE_SCOPE] = self._access.key_of(Headers(scope=scope))
             if scope[CACHE_SCOPE] is None:
-                return await problem_of(_unauthorized("an API key")).response(scope["path"])(scope, receive, send)
+                return await problem_of(_unauthorized("an API key")).response(scope["path"])(
+                    scope, receive, send
+                )
         return await self._app(scope, receive, send)
 
 

@@ -35,12 +35,16 @@ class ExportBody(Strict):
 
 def admin_routes(service: Service, jobs: Jobs, access: Access, checkpoint_root: Path | None) -> APIRouter:
     """The plain functions here block, so FastAPI runs them on threads."""
-    router = APIRouter(prefix="/v1", tags=["Exports and the store"], dependencies=[Depends(access.require_admin)])
+    router = APIRouter(
+        prefix="/v1", tags=["Exports and the store"], dependencies=[Depends(access.require_admin)]
+    )
 
     @router.post("/exports", status_code=202)
     def start_export(body: ExportBody) -> Job:
         options = ExportOptions(**body.model_dump(include=set(ExportOptions.model_fields)))
-        request = ExportRequest(body.model, body.revision, options, find_folder=partial(folder_under, checkpoint_root))
+        request = ExportRequest(
+            body.model, body.revision, options, find_folder=partial(folder_under, checkpoint_root)
+        )
         return jobs.submit(request, body.name, body.load)
 
     @router.get("/exports")

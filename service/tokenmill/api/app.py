@@ -20,7 +20,9 @@ from tokenmill.serving.jobs import Jobs
 from tokenmill.serving.service import Service
 
 _PAGE = Path(__file__).with_name("page")
-_PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'; base-uri 'none'"
+_PAGE_POLICY = (
+    "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'; base-uri 'none'"
+)
 
 
 def create_app(service: Service, jobs: Jobs, access: Access, checkpoint_root: Path | None = None) -> FastAPI:
@@ -41,6 +43,8 @@ def create_app(service: Service, jobs: Jobs, access: Access, checkpoint_root: Pa
     app.add_middleware(RequireKey, access)
     if access.cors_origins:
         everything = ["*"]
-        app.add_middleware(CORSMiddleware, access.cors_origins, allow_methods=everything, allow_headers=everything)
+        app.add_middleware(
+            CORSMiddleware, access.cors_origins, allow_methods=everything, allow_headers=everything
+        )
     app.add_middleware(RequestLog)
     return app

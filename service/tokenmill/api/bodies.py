@@ -35,7 +35,9 @@ class JsonBodies:
             _check_size(len(body))
             if not message.get("more_body"):
                 if nesting_of(body) > DEEPEST_BODY:
-                    raise HTTPException(400, f"The body nests deeper than the limit of {DEEPEST_BODY} levels.")
+                    raise HTTPException(
+                        400, f"The body nests deeper than the limit of {DEEPEST_BODY} levels."
+                    )
                 body.clear()
             return message
 

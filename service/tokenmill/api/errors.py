@@ -87,7 +87,9 @@ def handle_errors(app: FastAPI) -> None:
 
 def first_mistake(mistakes: Sequence[Mapping[str, Any]]) -> errors.InvalidRequestError:
     """Of pydantic's findings. For a value that fits none of several forms, the form that got furthest."""
-    mistake = max(mistakes, key=lambda other: len(other["loc"]) * (other["loc"][:1] == mistakes[0]["loc"][:1]))
+    mistake = max(
+        mistakes, key=lambda other: len(other["loc"]) * (other["loc"][:1] == mistakes[0]["loc"][:1])
+    )
     if mistake["type"] == "json_invalid":
         where = f", at character {mistake['loc'][-1]}" if mistake["loc"] else ""
         return errors.InvalidRequestError(None, f"The body is not JSON: {mistake['ctx']['error']}{where}.")

@@ -42,7 +42,10 @@ def generation_routes(service: Service) -> APIRouter:
 
     @router.get("/v1/models", tags=["OpenAI"])
     async def list_models() -> Json:
-        return {"object": "list", "data": [_listing(model, name) for model in service.models for name in model.names]}
+        return {
+            "object": "list",
+            "data": [_listing(model, name) for model in service.models for name in model.names],
+        }
 
     @router.get("/v1/models/{name:path}", tags=["OpenAI"])
     async def describe_model(name: str) -> Json:

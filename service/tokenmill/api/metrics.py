@@ -81,4 +81,6 @@ class Metrics(Collector):
         yield jobs
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(f"tokenmill:{name}", meaning, ["model_name"], buckets=_BUCKETS, registry=self.registry)
+        return Histogram(
+            f"tokenmill:{name}", meaning, ["model_name"], buckets=_BUCKETS, registry=self.registry
+        )

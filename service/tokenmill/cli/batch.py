@@ -13,7 +13,11 @@ from tokenmill.cli import flags
 @click.argument("model")
 @click.argument("requests", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option(
-    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The results' file."
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    required=True,
+    help="The results' file.",
 )
 @flags.running
 def batch(model: str, requests: Path, output: Path, **given: Any) -> None:
@@ -29,11 +33,15 @@ def batch(model: str, requests: Path, output: Path, **given: Any) -> None:
     if run.remaining:
         with (
             LocalModel(model, on_progress=flags.progress_printer(), **given) as local,
-            click.progressbar(length=len(run.lines), label="Answering", show_pos=True, file=sys.stderr) as bar,
+            click.progressbar(
+                length=len(run.lines), label="Answering", show_pos=True, file=sys.stderr
+            ) as bar,
         ):
             bar.update(len(run.lines) - len(run.remaining))
             for succeeded in run.answer(local, at_once=2 * given["max_batch"]):
                 failed += not succeeded
                 bar.update(1)
     earlier = len(run.lines) - len(run.remaining)
-    click.echo(f"{len(run.remaining) - failed} answered, {failed} failed, {earlier} already in {output}", err=True)
+    click.echo(
+        f"{len(run.remaining) - failed} answered, {failed} failed, {earlier} already in {output}", err=True
+    )

@@ -11,7 +11,9 @@ from tokenmill.machine import allowed_cpus
 
 @click.command()
 @click.argument("model")
-@flags.setting("--output", "The folder to create.", type=click.Path(path_type=Path), show_default="in the store")
+@flags.setting(
+    "--output", "The folder to create.", type=click.Path(path_type=Path), show_default="in the store"
+)
 @flags.models_dir
 @flags.revision
 @flags.precision
@@ -66,7 +68,9 @@ def export(
 @flags.revision
 @flags.onnx_file
 @flags.threads
-def verify(folder: Path, against: str, revision: str | None, onnx_file: str | None, threads: int | None) -> None:
+def verify(
+    folder: Path, against: str, revision: str | None, onnx_file: str | None, threads: int | None
+) -> None:
     """Compare any ONNX decoder with its checkpoint.
 
     Exits with 1 if they differ by more than the gate for its precision.

@@ -95,9 +95,15 @@ running = together(
     setting("--draft-model", "A smaller model with the same tokenizer, to guess tokens with."),
     threads,
     provider,
-    setting("--max-batch", "Requests that run at once.", type=click.IntRange(1, 1024), default=Settings.max_batch),
-    setting("--max-context", "Tokens in a prompt and its reply.", type=click.IntRange(min=2), show_default="all"),
-    setting("--kv-cache-mb", "The most memory for the cache.", type=POSITIVE, show_default="a quarter of all"),
+    setting(
+        "--max-batch", "Requests that run at once.", type=click.IntRange(1, 1024), default=Settings.max_batch
+    ),
+    setting(
+        "--max-context", "Tokens in a prompt and its reply.", type=click.IntRange(min=2), show_default="all"
+    ),
+    setting(
+        "--kv-cache-mb", "The most memory for the cache.", type=POSITIVE, show_default="a quarter of all"
+    ),
     setting("--prefix-cache/--no-prefix-cache", "Reuse other requests' prompts.", default=True),
     setting("--speculation/--no-speculation", "Guess several tokens a step.", default=True),
 )

@@ -32,10 +32,14 @@ def generate(model: str, prompt: str, system: str | None, raw: bool, **given: An
     with LocalModel(model, on_progress=flags.progress_printer(), **given) as local:
         if system or (local.can_chat and not raw):
             turns = {"system": system, "user": prompt}
-            pieces = local.stream([{"role": r, "content": text} for r, text in turns.items() if text], **options)
+            pieces = local.stream(
+                [{"role": r, "content": text} for r, text in turns.items() if text], **options
+            )
         else:
             limit = options.pop("max_tokens")
-            pieces = local.stream(prompt, max_tokens=min(256, local.context // 2) if limit is None else limit, **options)
+            pieces = local.stream(
+                prompt, max_tokens=min(256, local.context // 2) if limit is None else limit, **options
+            )
         for piece in pieces:
             click.echo(piece, nl=False)
         click.echo()

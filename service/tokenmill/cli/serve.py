@@ -30,14 +30,23 @@ def _keys(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> tupl
 @click.argument("models", metavar="[MODEL]...", nargs=-1, envvar="TOKENMILL_MODEL")
 @setting("--host", "The address to listen on.", default="127.0.0.1")
 @setting("--port", "The port to listen on. 0 takes a free one.", type=click.IntRange(0, 65535), default=8000)
-@setting("--served-model-name", "A name for clients to ask for. Repeatable.", multiple=True, show_default="MODEL")
+@setting(
+    "--served-model-name", "A name for clients to ask for. Repeatable.", multiple=True, show_default="MODEL"
+)
 @flags.running
 @flags.tokenizer
 @flags.chat_template
 @flags.onnx_file
 @setting("--max-queue", "Requests that may wait.", type=click.IntRange(min=0), default=Settings.max_queue)
-@setting("--queue-timeout", "Seconds that they may wait.", type=click.FloatRange(0.01), default=Settings.queue_timeout)
-@setting("--grace-period", "Seconds for running requests after SIGTERM.", type=click.FloatRange(0), default=25)
+@setting(
+    "--queue-timeout",
+    "Seconds that they may wait.",
+    type=click.FloatRange(0.01),
+    default=Settings.queue_timeout,
+)
+@setting(
+    "--grace-period", "Seconds for running requests after SIGTERM.", type=click.FloatRange(0), default=25
+)
 @setting("--api-key", "A key that clients must send. Repeatable.", multiple=True, callback=_keys)
 @setting("--admin-key", "The key for exporting, loading and deleting.", type=str.strip, metavar="TEXT")
 @setting("--cors-origin", "A web origin that may call the server. Repeatable.", multiple=True)
@@ -66,7 +75,9 @@ def serve(models: tuple[str, ...], **given: Any) -> None:
         suppress(KeyboardInterrupt),
         closing(Service(settings)) as service,
         closing(Jobs(service, flags.store_at(given["models_dir"]))) as jobs,
-        HttpServer(create_app(service, jobs, access, given["checkpoint_root"]), access.host, given["port"]) as server,
+        HttpServer(
+            create_app(service, jobs, access, given["checkpoint_root"]), access.host, given["port"]
+        ) as server,
     ):
         with service.start_up():
             for model in models:
@@ -100,12 +111,18 @@ def _welcome(service: "Service", url: str, needs_key: bool) -> str:
         accuracy = f"KL {checked.overall.mean_kl:.2g} from transformers" if checked else "not verified"
         lines += [checked.table()] if checked else []
         lines.append(f"Model     {model.name}: {model.card.precision}, {accuracy}, context {model.context}")
-    lines.append(f"Running   on {service.provider}, {service.threads} threads, cache up to {service.budget.capacity >> 20} MB")
+    lines.append(
+        f"Running   on {service.provider}, {service.threads} threads, cache up to {service.budget.capacity >> 20} MB"
+    )
     lines.append(f"Ready at  {url}")
     if not service.models:
         return "\n".join([*lines, "No model is loaded. Export one on that page, or with POST /v1/exports."])
     chat = {"messages": [{"role": "user", "content": "Hello"}]}
-    path, body = ("chat/completions", chat) if service.models[0].card.chat_template else ("completions", {"prompt": "Once"})
+    path, body = (
+        ("chat/completions", chat)
+        if service.models[0].card.chat_template
+        else ("completions", {"prompt": "Once"})
+    )
     key = ' -H "Authorization: Bearer $API_KEY"' if needs_key else ""
     curl = f"curl {url}/v1/{path}{key} -d {shlex.quote(json.dumps({**body, 'max_tokens': 32}))}"
     return "\n".join([*lines, f"Try       {curl}"])

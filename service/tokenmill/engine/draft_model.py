@@ -64,7 +64,10 @@ class DraftModel:
                 chances[sequence] *= row.odds.of(level)
                 if chances[sequence] > threshold:
                     guesses[sequence].append(token)
-                if len(guesses[sequence]) == wanted[sequence] or chances[sequence] * row.hit_rate <= worth_a_step:
+                if (
+                    len(guesses[sequence]) == wanted[sequence]
+                    or chances[sequence] * row.hit_rate <= worth_a_step
+                ):
                     del chances[sequence]
         return guesses
 

@@ -42,7 +42,9 @@ class Task:
 
 class Generation:
     def __init__(self, task: Task, tokenizer: Tokenizer) -> None:
-        self.sequence = Sequence(list(task.prompt), 0 if task.reporting.score_prompt else len(task.prompt) - 1)
+        self.sequence = Sequence(
+            list(task.prompt), 0 if task.reporting.score_prompt else len(task.prompt) - 1
+        )
         self.prompt_tokens = len(task.prompt)
         self.grammar = task.grammar and task.grammar.copy()
         self._stopping, self._alternatives = task.stopping, task.reporting.logprobs
@@ -94,7 +96,9 @@ class Generation:
         token = self._sampler.sample(logits)
         self.sequence.tokens.append(token)
         text = self._text_of(token, may_stop)
-        return distribution.score(token, text, self._alternatives or 0) if distribution else Token(token, text)
+        return (
+            distribution.score(token, text, self._alternatives or 0) if distribution else Token(token, text)
+        )
 
     def _text_of(self, token: int, may_stop: bool) -> str:
         """Also notes whether this token is the last."""

@@ -55,7 +55,9 @@ class Grammar:
     def compile(constraint: Constraint, vocabulary: LLTokenizer) -> "Grammar":
         """May take long, so it belongs off the engine's thread."""
         if (size := len(constraint.source)) > LARGEST_GRAMMAR:
-            raise InvalidRequestError(constraint.field, f"has {size} characters. The limit is {LARGEST_GRAMMAR}.")
+            raise InvalidRequestError(
+                constraint.field, f"has {size} characters. The limit is {LARGEST_GRAMMAR}."
+            )
         try:
             source = llguidance.grammar_from(constraint.kind, constraint.source)
             matcher = LLMatcher(vocabulary, source, log_level=0, limits=_LIMITS)

@@ -46,13 +46,15 @@ class Rows:
     def __init__(self, decoder: Decoder, budget: CacheBudget, keep: bool = True) -> None:
         """`keep` leaves the tokens of finished requests cached."""
         self._decoder, self._budget, self._limits = decoder, budget, decoder.limits
-        self._keep = keep and decoder.limits.copies
+        self._keep = keep
         self._rows = [Row(index) for index in range(self._limits.rows)]
 
     @property
     def usage(self) -> float:
         """The share of the budget that this model's running sequences hold."""
-        return sum(self._limits.row_bytes(row.held) for row in self._rows if row.owner) / self._budget.capacity
+        return (
+            sum(self._limits.row_bytes(row.held) for row in self._rows if row.owner) / self._budget.capacity
+        )
 
     def acquire(self, sequence: Sequence, headroom: int) -> bool:
         """Gives a sequence a row, if there is memory for its known tokens and `headroom` more."""
@@ -120,7 +122,7 @@ class Rows:
 
     def _longest_prefix(self, sequence: Sequence, rows: list[Row]) -> tuple[Row | None, int]:
         best, longest = None, sequence.computed
-        for row in rows if self._limits.copies else ():
+        for row in rows:
             limit = min(row.length, sequence.read)
             if limit > longest and row.tokens[longest] == sequence.tokens[longest]:  # Rules most rows out.
                 common = min(limit, common_length(row.tokens, sequence.tokens))

@@ -58,8 +58,7 @@ class Scheduler:
         short = [sequence for sequence in self.running if sequence.pending <= self._limits.side_span]
         long = [sequence for sequence in self.running if sequence.pending > self._limits.side_span]
         step = [self._work(sequence, sequence.pending) for sequence in self._without_twins(short)]
-        step += [self._work(sequence, self._chunk_for(sequence)) for sequence in self._next_long(long)]
-        return step if self._limits.ragged or not step else self._alike(step)
+        return step + [self._work(sequence, self._chunk_for(sequence)) for sequence in self._next_long(long)]
 
     def _make_room(self) -> None:
         """Pauses the newest sequences until the older ones have memory for their next token."""
@@ -84,7 +83,7 @@ class Scheduler:
         """Of equal prompts, one is computed now. The others copy it in the next step."""
         first: dict[object, Sequence] = {}
         for sequence in short:
-            fresh = sequence.computed < sequence.read and self._limits.copies
+            fresh = sequence.computed < sequence.read
             first.setdefault((sequence.scope, *sequence.tokens) if fresh else sequence.id, sequence)
         return list(first.values())
 
@@ -105,9 +104,3 @@ class Scheduler:
         end = min(start + size, len(sequence.tokens), sequence.read + _MOST_LOGITS)
         span = Span(sequence.row, start, sequence.tokens[start:end], max(0, end - sequence.read))
         return Work(sequence, span)
-
-    def _alike(self, step: list[Work]) -> list[Work]:
-        """The spans that start and end with the oldest sequence's."""
-        shapes = [(work.span.start, len(work.span.tokens)) for work in step]
-        oldest = min(range(len(step)), key=lambda index: step[index].sequence.id)
-        return [work for work, shape in zip(step, shapes, strict=True) if shape == shapes[oldest]]

@@ -22,10 +22,10 @@ class Speculator:
 
     def guess(self, decoding: list[Generation], step_tokens: int) -> dict[Sequence, list[int]]:
         """A guess costs one token's work, and if right saves one token's share of a step."""
-        threshold = step_tokens / (step_tokens + _STEP_OVERHEAD)
+        threshold = 0 if self._limits.padded else step_tokens / (step_tokens + _STEP_OVERHEAD)
         guesses: dict[Sequence, list[int]] = {}
         unanswered: dict[Sequence, int] = {}
-        for generation in decoding if self._limits.ragged else ():
+        for generation in decoding:
             sequence, most = generation.sequence, min(self._limits.side_span, generation.remaining) - 1
             if most > 0:
                 forced = generation.grammar.forced()[:most] if generation.grammar else []
@@ -34,7 +34,9 @@ class Speculator:
                     unanswered[sequence] = most
         if self._draft and unanswered:
             try:
-                guesses |= {s: found for s, found in self._draft.guess(unanswered, threshold).items() if found}
+                guesses |= {
+                    s: found for s, found in self._draft.guess(unanswered, threshold).items() if found
+                }
             except Exception:
                 log.exception("The draft model failed, and is no longer used")
                 self._draft = None

@@ -2,18 +2,33 @@
 
 import logging
 import os
+import shutil
 import sys
 import threading
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tokenmill.errors import TokenmillError
-from tokenmill.store.job import ExportJob, Progress
+from tokenmill.store.job import ChildJob, Progress
+from tokenmill.store.source import without_token
 
 
 def main() -> int:
-    job = ExportJob.model_validate_json(sys.stdin.buffer.readline())
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    job = ChildJob.model_validate_json(sys.stdin.buffer.readline())
+    threading.Thread(target=_end_with_parent, args=[job], daemon=True).start()
+    if job.background:
+        os.nice(19)
+        with suppress(OSError):  # When memory runs out, this process should be the one to go.
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    os.environ["THP_MEM_ALLOC_ENABLE"] = (
+        "1"  # Otherwise page faults on torch's big tensors take a fifth of the time.
+    )
+    if job.background or not sys.stderr.isatty():
+        disable_progress_bars()
     channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # Whatever a library prints stays off the channel.
 
@@ -25,15 +40,16 @@ def main() -> int:
         _run(job, report)
     except Exception as error:
         message = str(error) if isinstance(error, TokenmillError) else f"{type(error).__name__}: {error}"
-        report(Progress(stage="Failed", fraction=1.0, error=message))
+        report(Progress(stage="Failed", fraction=1.0, error=without_token(message)))
         return 1
     return 0
 
 
-def _run(job: ExportJob, report: Callable[[Progress], None]) -> None:
+def _run(job: ChildJob, report: Callable[[Progress], None]) -> None:
     import torch
     import transformers
 
+    from tokenmill.export.compare import compare
     from tokenmill.export.pipeline import export
     from tokenmill.runtime.session import use_threads
 
@@ -43,11 +59,13 @@ def _run(job: ExportJob, report: Callable[[Progress], None]) -> None:
     transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
     torch.set_num_threads(job.threads)
     use_threads(job.threads)
-    export(job, report)
+    (compare if job.check else export)(job, report)
 
 
-def _end_with_parent() -> None:
+def _end_with_parent(job: ChildJob) -> None:
     os.read(0, 1)  # The parent holds this pipe open for as long as it lives.
+    if not job.check:
+        shutil.rmtree(job.folder, ignore_errors=True)
     os._exit(1)
 
 

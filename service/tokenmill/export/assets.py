@@ -7,6 +7,8 @@ from tokenmill.store.manifest import CHAT_TEMPLATE, TOKENIZER, GenerationDefault
 
 
 def write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
+    if checkpoint.tokenizer is None:
+        return
     backend = checkpoint.tokenizer.backend_tokenizer
     backend.no_truncation()  # Training scripts leave these two set, and they would cut or pad prompts.
     backend.no_padding()
@@ -18,20 +20,14 @@ def write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
 
 def special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     """The names that a chat template may use, such as `bos_token`."""
-    return {
-        name: token
-        for name, token in checkpoint.tokenizer.special_tokens_map.items()
-        if isinstance(token, str)
-    }
+    named = getattr(checkpoint.tokenizer, "special_tokens_map", {})
+    return {name: token for name, token in named.items() if isinstance(token, str)}
 
 
 def generation_defaults(checkpoint: Checkpoint) -> GenerationDefaults:
-    config = checkpoint.generation
-    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    stops = {*ends, checkpoint.tokenizer.eos_token_id, _end_of_turn(checkpoint)} - {None}
-    options = {name: getattr(config, name, None) for name in GenerationDefaults.model_fields}
-    chosen = {name: value for name, value in options.items() if value is not None}
-    return GenerationDefaults.model_validate(chosen | {"stop_token_ids": sorted(stops)})
+    config = checkpoint.generation.to_dict()
+    ends = [config.get("eos_token_id"), getattr(checkpoint.tokenizer, "eos_token_id", None)]
+    return GenerationDefaults.of(config, [*ends, _end_of_turn(checkpoint)])
 
 
 def _end_of_turn(checkpoint: Checkpoint) -> int | None:

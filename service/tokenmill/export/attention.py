@@ -19,11 +19,11 @@ from tokenmill.export.graph import (
 from tokenmill.runtime.lanes import Lane, lanes_of
 from tokenmill.store.manifest import Geometry
 
-_INT32, _INT64, _FLOAT = ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT
+_INT32, _INT64, _FLOAT, _HALF = ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.FLOAT16
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 
-def lower_attention(model: ir.Model, context: int) -> Geometry:
+def lower_attention(model: ir.Model, context: int, half: bool) -> Geometry:
     editor = Editor(model)
     nodes = editor.placeholders("Attention")
     sizes = {
@@ -42,15 +42,17 @@ def lower_attention(model: ir.Model, context: int) -> Geometry:
         head_size=head_size,
         vocabulary=dimensions(model.graph.outputs[0])[-1],
         context=context,
+        cache_type="float16" if half else "float32",
     )
 
     vectors = _Vectors(editor, geometry)
     lanes = [_LaneGraph(editor, geometry, lane) for lane in lanes_of(geometry)]
     returns = editor.add_input("attention_returns", _INT64, ["tokens", heads])
     for layer, node in enumerate(nodes):
-        packed = vectors.of(node)
+        packed = editor.op("Cast", vectors.of(node), to=_HALF) if half else vectors.of(node)
         joined = editor.op("Concat", *(lane.attend(packed, layer, node) for lane in lanes), axis=0)
         per_token = editor.op("Gather", joined, returns, axis=0)
+        per_token = editor.op("Cast", per_token, to=_FLOAT) if half else per_token
         editor.replace(node.outputs[0], editor.reshape(per_token, 1, -1, heads, head_size))
     editor.finish()
     return geometry
@@ -131,7 +133,7 @@ class _LaneGraph:
         """The lane's output vectors, `[vectors, head_size]`."""
         editor, geometry, lane = self._editor, self._geometry, self._lane
         window = placeholder.attributes["window"].as_int()
-        folded = lane.fold > 1
+        folded, dtype = lane.fold > 1, _HALF if geometry.cache_type == "float16" else _FLOAT
         cache_shape: list[int | str] = [self._rows, geometry.kv_heads, "capacity", geometry.head_size]
         this_layer = slice(2 * layer, 2 * layer + 2)
         gathered = editor.op("Gather", vectors, self._vectors, axis=0)
@@ -139,7 +141,7 @@ class _LaneGraph:
             "GroupQueryAttention",
             editor.reshape(gathered, 0, 0, self._slot_vectors * geometry.head_size),
             *[None] * 2,
-            *(editor.add_input(name, _FLOAT, cache_shape) for name in lane.cache_inputs[this_layer]),
+            *(editor.add_input(name, dtype, cache_shape) for name in lane.cache_inputs[this_layer]),
             self._last_index,
             self._longest,
             *[None] * 3,
@@ -155,7 +157,7 @@ class _LaneGraph:
             local_window_size=window if window and not folded else -1,
         )
         for present, name in zip(attention.outputs[1:], lane.cache_outputs[this_layer], strict=True):
-            present.name, present.dtype, present.shape = name, _FLOAT, ir.Shape(cache_shape)
+            present.name, present.dtype, present.shape = name, dtype, ir.Shape(cache_shape)
             editor.graph.outputs.append(present)
         return editor.reshape(attention.outputs[0], -1, geometry.head_size)
 

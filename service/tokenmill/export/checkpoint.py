@@ -5,22 +5,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
 from tokenmill.errors import CheckpointError
+from tokenmill.export.config import decoder_config
+from tokenmill.export.experts import expert_weights
+from tokenmill.store.recipe import Recipe
+
+_PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager", "trust_remote_code": False}
 
 
 @dataclass(frozen=True)
 class Projection:
     """A linear layer. Its weight is `[outputs, inputs]`, in the checkpoint's own type."""
 
-    module: nn.Module
+    module: nn.Module | None  # None for one expert's, which is a slice of a larger tensor.
     weight: Tensor
     bias: Tensor | None
 
@@ -30,7 +34,7 @@ class Checkpoint:
     """transformers' own model, computing in fp32 on weights that stay memory-mapped."""
 
     model: Any
-    tokenizer: Any
+    tokenizer: Any  # None with random weights.
     generation: GenerationConfig
     projections: dict[str, Projection]
 
@@ -38,52 +42,55 @@ class Checkpoint:
     def config(self) -> Any:
         return self.model.config.get_text_config(decoder=True)
 
+    @property
+    def modules(self) -> dict[str, nn.Module]:
+        """The projections that are modules."""
+        return {name: part.module for name, part in self.projections.items() if part.module}
 
-def open_checkpoint(folder: Path) -> Checkpoint:
-    config = _decoder_config(folder)
+
+def open_checkpoint(recipe: Recipe) -> Checkpoint:
+    source, options = recipe.checkpoint, recipe.options
+    config = decoder_config(source.fetch("config.json"), options.config_overrides)  # Before the big download.
+    tokenizer = _tokenizer(recipe)
+    if options.random_weights:
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **_PLAIN)
+    else:
+        model = _with_weights(config, source.fetch(), recipe.adapter.fetch() if recipe.adapter else None)
+    model.eval().requires_grad_(False)
+    projections = _projections(model)
+    _upcast_on_use(model)
+    return Checkpoint(model, tokenizer, model.generation_config, projections)
+
+
+def _with_weights(config: Any, folder: Path, adapter: Path | None) -> Any:
     stored, report = AutoModelForCausalLM.from_pretrained(
         folder,
+        config=config,
         dtype=_stored_dtype(folder),
         use_safetensors=True,
-        trust_remote_code=False,
         output_loading_info=True,
+        ignore_mismatched_sizes=True,  # Refused below, by name.
+        **_PLAIN,
     )
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(
             f"The checkpoint lacks {len(missing)} of its model's weights, such as {missing[0]}."
         )
+    if mismatched := sorted(report["mismatched_keys"]):
+        raise CheckpointError(
+            f"The weight {mismatched[0][0]} does not have the shape that the config gives it."
+        )
+    if adapter:
+        from tokenmill.export.adapter import merge_adapter  # peft takes seconds to import.
 
+        stored = merge_adapter(stored, adapter)
     # A second, empty model is built in fp32 so that computed buffers are not rounded to the stored type.
     with no_init_weights():
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
-        )
+        model = AutoModelForCausalLM.from_config(stored.config, dtype=torch.float32, **_PLAIN)
     model.load_state_dict(stored.state_dict(keep_vars=True), assign=True)
-    model.eval().requires_grad_(False)
-    projections = _projections(model)
-    _upcast_on_use(model)
-    return Checkpoint(model, _tokenizer(folder), stored.generation_config, projections)
-
-
-def _decoder_config(folder: Path) -> Any:
-    raw, _ = transformers.PreTrainedConfig.get_config_dict(folder)
-    kind = raw.get("model_type")
-    if kind not in transformers.CONFIG_MAPPING:
-        cause = "needs its own code, which Tokenmill never runs" if "auto_map" in raw else "is unknown"
-        raise CheckpointError(f"The model type {kind!r} is not in transformers and {cause}.")
-    if "quantization_config" in raw:
-        raise CheckpointError(
-            "The checkpoint is already quantized. Export the float checkpoint it came from."
-        )
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not raw.get("is_decoder")
-    if (
-        config.is_encoder_decoder
-        or is_encoder
-        or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    ):
-        raise CheckpointError(f"A {kind!r} model is not a decoder-only language model.")
-    return config
+    model.generation_config = stored.generation_config
+    return model
 
 
 def _stored_dtype(folder: Path) -> torch.dtype:
@@ -97,13 +104,14 @@ def _stored_dtype(folder: Path) -> torch.dtype:
     return narrow.get(floats, torch.float32)
 
 
-def _tokenizer(folder: Path) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    # Without any tokenizer files, transformers builds an empty tokenizer and says nothing.
+def _tokenizer(recipe: Recipe) -> Any:
+    if recipe.tokenizer is None:
+        return None
+    tokenizer = AutoTokenizer.from_pretrained(recipe.tokenizer.fetch(), trust_remote_code=False)
+    # Without the files that it wants, transformers builds an empty tokenizer and says nothing.
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise CheckpointError(
-            "The checkpoint has no tokenizer. Save one beside its weights (tokenizer.json)."
-        )
+        raise CheckpointError("The checkpoint has no usable tokenizer. Name one with --tokenizer.")
+    tokenizer.chat_template = recipe.chat_template or tokenizer.chat_template
     return tokenizer
 
 
@@ -115,6 +123,8 @@ def _projections(model: nn.Module) -> dict[str, Projection]:
             found[name] = Projection(module, module.weight, module.bias)
         elif type(module) is Conv1D:
             found[name] = Projection(module, module.weight.T, module.bias)
+        else:
+            found |= {part: Projection(None, weight, None) for part, weight in expert_weights(name, module)}
     return found
 
 

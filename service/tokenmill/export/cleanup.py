@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-from onnxscript import optimizer
 from onnxscript.rewriter import pattern
 
 from tokenmill.export.graph import (
@@ -22,8 +20,6 @@ from tokenmill.export.graph import (
 
 
 def clean_up(model: ir.Model) -> None:
-    ClearMetadataAndDocStringPass()(model)  # Stack traces, with the paths of this machine.
-    optimizer.optimize_ir(model)
     rules = [
         pattern.RewriteRule(_rms_norm, _fused_rms_norm, _is_plain_rms_norm),
         pattern.RewriteRule(_silu, _fused_silu),
@@ -89,7 +85,7 @@ def _is_plain_rotary(
         and all(node.op_type == "Attention" for node in match.root.outputs[0].consumers())
         and _is(half, [size // 2])
         and (stop is not None and stop.item() >= size)
-        and all(table is not None and np.array_equal(*np.split(table, 2, axis=1)) for table in tables)
+        and all(t is not None and np.array_equal(t[:, : size // 2], t[:, size // 2 :]) for t in tables)
     )
 
 

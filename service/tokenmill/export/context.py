@@ -6,6 +6,7 @@ from typing import Any
 from tokenmill.errors import ExportError
 
 _LONGEST_CHECKED_WINDOW = 4096
+_LONGEST_CONTEXT = 2**18  # The rotary tables hold every position.
 
 
 @dataclass(frozen=True)
@@ -14,12 +15,12 @@ class Reach:
     window: int | None  # A sliding window inside the context, which the check has to go past.
 
 
-def reach_of(config: Any) -> Reach:
+def reach_of(config: Any, asked: int | None) -> Reach:
     """The model's context, capped where it starts to act in a way that the graph cannot or may not follow."""
     context = getattr(config, "max_position_embeddings", None)
     if not context:
         raise ExportError(f"A {config.model_type!r} model is not supported: it states no context length.")
-    caps = [context, getattr(config, "attention_chunk_size", None)]
+    caps = [context, asked, _LONGEST_CONTEXT, getattr(config, "attention_chunk_size", None)]
 
     # LongRoPE changes the angles of earlier positions once a text is long enough, which a cache cannot.
     rope = getattr(config, "rope_parameters", None) or {}

@@ -1,6 +1,7 @@
 """The few graph edits that every pass needs."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
@@ -10,11 +11,21 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 from torch import Tensor
 
+from tokenmill.store.manifest import Geometry
+
 OPSET = 21
 PLACEHOLDER = "tokenmill"  # The domain of operators that exist only until they are lowered.
 CONTRIB = "com.microsoft"
 
 _serial = count()
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """A layout's traced graphs, by file name. Their linear layers are still placeholders."""
+
+    files: dict[str, ir.Model]
+    geometry: Geometry
 
 
 class Editor:

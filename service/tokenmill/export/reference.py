@@ -1,6 +1,7 @@
 """The texts that an export is measured on, and transformers' own logits for them."""
 
 import json
+import random
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import chain, cycle, islice
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.export.checkpoint import Checkpoint
+from tokenmill.export.context import Reach
 
 PAST_WINDOW = 128  # How far past a sliding window the check goes.
 
@@ -27,18 +29,18 @@ class Passage:
 
 def passages(checkpoint: Checkpoint, purpose: Literal["tune", "check"], context: int) -> list[Passage]:
     """Precisions are chosen on the "tune" texts, so that the "check" texts are new to the export."""
-    folder, tokenizer = files("tokenmill.export") / "texts" / purpose, checkpoint.tokenizer
-    texts = [
-        tokenizer.encode((folder / name).read_text(encoding="utf-8")) for name in ("prose.txt", "code.txt")
-    ]
-    texts += [_chat_tokens(tokenizer, chat) for chat in json.loads((folder / "chats.json").read_bytes())]
+    texts = _texts(checkpoint.tokenizer, purpose) if checkpoint.tokenizer else _random_texts(purpose)
+    texts = [[token % checkpoint.config.vocab_size for token in text] for text in texts]
     pieces = [text[start : start + context] for text in texts for start in range(0, len(text), context)]
     return [_score(checkpoint, piece, len(piece)) for piece in pieces]
 
 
-def past_window(checkpoint: Checkpoint, sample: list[Passage], window: int, context: int) -> Passage:
-    tokens = joined(sample, min(window + PAST_WINDOW, context))
-    return _score(checkpoint, tokens, len(tokens) - window)
+def check_sample(checkpoint: Checkpoint, reach: Reach) -> list[Passage]:
+    sample = passages(checkpoint, "check", reach.context)
+    if reach.window:
+        tokens = joined(sample, min(reach.window + PAST_WINDOW, reach.context))
+        sample.append(_score(checkpoint, tokens, len(tokens) - reach.window))
+    return sample
 
 
 def joined(sample: list[Passage], length: int) -> list[int]:
@@ -55,6 +57,21 @@ def kl_divergence(reference: Tensor, logits: Tensor) -> Tensor:
 def _score(checkpoint: Checkpoint, tokens: list[int], last: int) -> Passage:
     output = checkpoint.model(torch.tensor([tokens]), use_cache=False, logits_to_keep=last)
     return Passage(tokens, output.logits[0, -last:])
+
+
+def _texts(tokenizer: Any, purpose: str) -> list[list[int]]:
+    folder = files("tokenmill.export") / "texts" / purpose
+    texts = [
+        tokenizer.encode((folder / name).read_text(encoding="utf-8")) for name in ("prose.txt", "code.txt")
+    ]
+    return texts + [
+        _chat_tokens(tokenizer, chat) for chat in json.loads((folder / "chats.json").read_bytes())
+    ]
+
+
+def _random_texts(purpose: str) -> list[list[int]]:
+    choose = random.Random(purpose)
+    return [choose.choices(range(2**20), k=length) for length in (700, 600, 300, 250, 150)]
 
 
 def _chat_tokens(tokenizer: Any, chat: list[dict[str, str]]) -> list[int]:

@@ -1,8 +1,8 @@
 """Finds the matmuls that int8 harms most, and the plans that spare them."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,10 @@ from tokenmill.store.manifest import PrecisionPlan
 
 _PROBE_TOKENS = 12
 _PROBES_PER_PASS = 64
+_LOUD_MATMULS = 4
 
 
-def plans(checkpoint: Checkpoint, sample: list[Passage]) -> Iterator[PrecisionPlan]:
+def int8_plans(checkpoint: Checkpoint, sample: list[Passage]) -> Iterator[PrecisionPlan]:
     """Plans from the fastest to the most exact. All but the first cost a measurement, so ask lazily."""
     yield PrecisionPlan()
     starts = torch.tensor(sorted({passage.tokens[0] for passage in sample}))[:, None]
@@ -26,6 +27,37 @@ def plans(checkpoint: Checkpoint, sample: list[Passage]) -> Iterator[PrecisionPl
     for share in (0.3, 0.6, 0.8, 0.95):
         yield PrecisionPlan(precise_first_token=precise_first_token, in_float=_worst(damage, share))
     yield PrecisionPlan(in_float=frozenset(checkpoint.projections))
+
+
+def int4_plan(checkpoint: Checkpoint, samples: dict[str, Tensor]) -> PrecisionPlan:
+    """The head, the value projections and the matmuls with the largest inputs keep 8 bits."""
+    loudest = frozenset(sorted(samples, key=lambda name: -samples[name].abs().max().item())[:_LOUD_MATMULS])
+    head = checkpoint.model.get_output_embeddings()
+    spared = {
+        name
+        for name, part in checkpoint.projections.items()
+        if part.module is head or name.endswith("v_proj") or part.weight.shape[1] % 16  # The smallest block.
+    }
+    return PrecisionPlan(precise_first_token=loudest, in_int8=loudest | spared)
+
+
+@contextmanager
+def recording_inputs(checkpoint: Checkpoint) -> Iterator[dict[str, Tensor]]:
+    """On exit, the dict holds what each linear layer was given meanwhile, as `[tokens, inputs]`."""
+    seen: dict[str, list[Tensor]] = {name: [] for name in checkpoint.modules}
+    narrowed = lru_cache(1)(
+        lambda x: x.flatten(0, -2).bfloat16()
+    )  # Layers that share an input share its copy.
+    samples: dict[str, Tensor] = {}
+    with ExitStack() as hooks:
+        for name, module in checkpoint.modules.items():
+            record = partial(lambda found, _, inputs: found.append(narrowed(inputs[0])), seen[name])
+            hooks.enter_context(module.register_forward_pre_hook(record))
+        yield samples
+    concatenated = lru_cache(1)(lambda *pieces: torch.cat(pieces))
+    for name in list(seen):
+        if pieces := seen.pop(name):
+            samples[name] = concatenated(*pieces)
 
 
 def _worst(damage: dict[str, float], share: float) -> frozenset[str]:
@@ -45,7 +77,7 @@ def _damage(checkpoint: Checkpoint, probe: Tensor) -> dict[str, float]:
 
     Position 0 has a cure of its own, so it counts only where the probe has no other position.
     """
-    names, damage = list(checkpoint.projections), {}
+    names, damage = list(checkpoint.modules), dict[str, float]()
     scored = max(1, probe.shape[1] - 1)
     for first in range(0, len(names), _PROBES_PER_PASS):
         group = names[first : first + _PROBES_PER_PASS]
@@ -54,7 +86,7 @@ def _damage(checkpoint: Checkpoint, probe: Tensor) -> dict[str, float]:
             for copy, name in enumerate(group):
                 projection = checkpoint.projections[name]
                 hook = partial(_round_one_copy, projection, copy, copies)
-                hooks.enter_context(projection.module.register_forward_hook(hook))
+                hooks.enter_context(checkpoint.modules[name].register_forward_hook(hook))
             output = checkpoint.model(probe.repeat(copies, 1), use_cache=False, logits_to_keep=scored)
         *rounded, exact = output.logits.chunk(copies)
         damage |= {

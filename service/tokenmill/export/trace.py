@@ -1,91 +1,138 @@
-"""Traces transformers' own forward pass, for any architecture, over packed tokens `[1, tokens]`.
+"""Traces transformers' own forward pass, for any architecture and any layout.
 
-Three things are recorded as placeholders, for the later passes to lower:
+Three things are swapped while it runs:
 
-- `Attention(q, k, v)`, through transformers' attention interface. It will own the cache.
-- `Linear(x)`, which names its layers. Their weights never enter the trace.
-- Rotary angles, as lookups in tables. ONNX Runtime's Sin and Cos vary in the last bit with shape.
+- Attention, through transformers' attention interface, for the layout's own. It will own the cache.
+- Linear layers, for placeholders, so that no weight is read.
+- Rotary angles, for lookups in tables. ONNX Runtime's Sin and Cos vary in the last bit with shape.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnxscript import optimizer
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from tokenmill.errors import ExportError
 from tokenmill.export.checkpoint import Checkpoint
-from tokenmill.export.graph import OPSET, PLACEHOLDER
+from tokenmill.export.experts import is_experts, traced_experts
+from tokenmill.export.graph import PLACEHOLDER
+from tokenmill.export.placeholders import linear
 
-# Attention features that the fused operator would silently leave out.
+# Attention features that no layout has, and that would otherwise be silently left out.
 _UNSUPPORTED = {"s_aux": "attention sinks", "alibi": "ALiBi", "position_bias": "a position bias"}
 
 
-def trace(checkpoint: Checkpoint, context: int) -> ir.Model:
-    tokens, wanted = torch.export.Dim.DYNAMIC, torch.export.Dim.DYNAMIC
-    example = (torch.zeros(1, 7, dtype=torch.int64), torch.arange(7)[None], torch.tensor([2, 5, 6]))
-    with _placeholders(checkpoint, context):
-        try:
-            program = torch.onnx.export(
-                _Step(checkpoint.model).eval(),
-                example,
-                dynamo=True,
-                dynamic_shapes=({1: tokens}, {1: tokens}, {0: wanted}),
-                input_names=["input_ids", "position_ids", "logit_indices"],
-                output_names=["logits"],
-                opset_version=OPSET,
-                optimize=False,
-                verbose=False,
-            )
-        except torch.onnx.OnnxExporterError as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise ExportError(
-                f"A {checkpoint.config.model_type!r} model cannot be traced: {cause}"
-            ) from error
-    assert program is not None
-    return program.model
+@dataclass(frozen=True)
+class Attending:
+    """One layer's attention. The tensors are `[batch, heads, tokens, head_size]`."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float
+    window: int  # 0 for none.
+    softcap: float  # 0 for none.
 
 
-class _Step(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+class Step(nn.Module):
+    """A layout's forward pass around the model."""
+
+    def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, input_ids: Tensor, position_ids: Tensor, logit_indices: Tensor) -> Tensor:
-        output = self.model(
-            input_ids, position_ids=position_ids, logits_to_keep=logit_indices, use_cache=False
-        )
-        logits: Tensor = output.logits
-        return logits
+    def attend(self, layer: Attending) -> Tensor:
+        """`[batch, tokens, heads, head_size]`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Signature:
+    example: tuple[Any, ...]
+    dynamic_shapes: Any
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+
+def trace(checkpoint: Checkpoint, step: Step, signature: Signature, context: int, opset: int) -> ir.Model:
+    export = partial(
+        torch.onnx.export,
+        step.eval(),
+        signature.example,
+        dynamo=True,
+        dynamic_shapes=signature.dynamic_shapes,
+        input_names=signature.inputs,
+        output_names=signature.outputs,
+        opset_version=opset,
+        optimize=False,
+        verbose=False,
+    )
+    with _swapped(checkpoint, step, context):
+        try:
+            program = export()
+        except torch.onnx.OnnxExporterError as error:
+            cause = error.__cause__ or error
+            reason = str(cause).strip().partition("\n")[0][:200].rstrip(".")
+            report = "" if isinstance(cause, ExportError) else f" torch's report is in {_report(export)}"
+            raise ExportError(
+                f"A {checkpoint.config.model_type!r} model cannot be traced: {reason}.{report}"
+            ) from error
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # Stack traces, with the paths of this machine.
+    optimizer.optimize_ir(program.model)
+    return program.model
+
+
+def _report(export: Callable[..., object]) -> str:
+    """A second run, because asking for the report slows every trace."""
+    folder = tempfile.mkdtemp(prefix="tokenmill-report-")
+    with suppress(torch.onnx.OnnxExporterError):
+        export(report=True, artifacts_dir=folder)
+    return folder
 
 
 @contextmanager
-def _placeholders(checkpoint: Checkpoint, context: int) -> Iterator[None]:
-    AttentionInterface.register(PLACEHOLDER, _attention)
+def _swapped(checkpoint: Checkpoint, step: Step, context: int) -> Iterator[None]:
     model = checkpoint.model
+    AttentionInterface.register(PLACEHOLDER, partial(_attention, step))
     with ExitStack() as stack:
         model.set_attn_implementation(PLACEHOLDER)
         stack.callback(model.set_attn_implementation, "eager")
-        for name, projection in checkpoint.projections.items():
-            forward = partial(_linear, name, len(projection.weight))
-            stack.enter_context(patch.object(projection.module, "forward", forward))
-        for module in model.modules():
-            if type(module).__name__.endswith("RotaryEmbedding"):
-                stack.enter_context(patch.object(module, "forward", _tabulate(module, context)))
+        if checkpoint.config._attn_implementation != PLACEHOLDER:
+            raise ExportError(
+                "This architecture is not supported: it bypasses transformers' attention interface."
+            )
+        for name, module in model.named_modules():
+            forward: Callable[..., Any]
+            if name in checkpoint.projections:
+                forward = partial(linear, name, len(checkpoint.projections[name].weight))
+            elif is_experts(module):
+                forward = partial(traced_experts, name, module)
+            elif type(module).__name__.endswith("RotaryEmbedding"):
+                forward = _tabulate(module, context)
+            else:
+                continue
+            stack.enter_context(patch.object(module, "forward", forward))
         yield
 
 
 def _attention(
+    step: Step,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
+    attention_mask: Tensor | None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -94,31 +141,12 @@ def _attention(
     for option, feature in _UNSUPPORTED.items():
         if options.get(option) is not None:
             raise ExportError(f"its attention uses {feature}")
-    if mask is not None:
+    if attention_mask is not None:
         raise ExportError("its attention uses a mask of its own")
-    _, heads, tokens, head_size = query.shape
-    if value.shape[-1] != head_size:
+    if value.shape[-1] != query.shape[-1]:
         raise ExportError("its keys and values differ in size")
-    attributes = {
-        "heads": heads,
-        "kv_heads": key.shape[1],
-        "head_size": head_size,
-        "scale": float(head_size**-0.5 if scaling is None else scaling),
-        "window": sliding_window or 0,
-        "softcap": float(softcap or 0),
-    }
-    shape = (1, tokens, heads, head_size)
-    return _placeholder("Attention", [query, key, value], attributes, shape), None
-
-
-def _linear(name: str, outputs: int, x: Tensor) -> Tensor:
-    return _placeholder("Linear", [x], {"layers": [name]}, (*x.shape[:-1], outputs))
-
-
-def _placeholder(op: str, inputs: list[Tensor], attributes: dict[str, Any], shape: tuple[int, ...]) -> Tensor:
-    return torch.onnx.ops.symbolic(
-        f"{PLACEHOLDER}::{op}", inputs, attributes, dtype=torch.float32, shape=shape, version=1
-    )
+    scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
+    return step.attend(Attending(query, key, value, scale, sliding_window or 0, float(softcap or 0))), None
 
 
 def _tabulate(rotary: Any, context: int) -> Callable[..., tuple[Tensor, ...]]:

@@ -12,33 +12,39 @@ from torch import Tensor
 from tokenmill.errors import ExportError
 from tokenmill.export.reference import Passage, joined, kl_divergence
 from tokenmill.runtime.decoder import Decoder, Limits, Span
-from tokenmill.store.manifest import Agreement, Precision, Verification
+from tokenmill.store.manifest import Agreement, Verification
+from tokenmill.store.options import Precision
 
 ROWS = 4
 FP32_LOGIT_GATE = 1e-3
-INT8_KL_GATE = 0.02
-GATES: dict[Precision, str] = {
-    "fp32": f"logits within {FP32_LOGIT_GATE}",
-    "int8": f"mean KL under {INT8_KL_GATE}",
-}
+KL_GATES = {"fp16": 1e-3, "int8": 0.02, "int4": 0.15}
 
+_HUGE = 1e9  # Stands for an error that is not finite.
 _LATE = range(256, 512)  # The positions that llama.cpp reports.
 _PAST_WINDOW = "past the window"
 
 
-def verify(decoder: Decoder, sample: list[Passage], precision: Precision) -> Verification:
-    """Raises ExportError unless the decoder passes its precision's gate."""
+def verify(decoder: Decoder, sample: list[Passage], precision: Precision, same_bits: bool) -> Verification:
+    """`same_bits` also finds out whether different schedules give the same logits."""
     parts = measure(decoder, sample)
-    for name in ("overall", _PAST_WINDOW):
-        if name in parts and not _passes(parts[name], precision):
-            found = parts[name]
+    gate = (
+        f"logits within {FP32_LOGIT_GATE}" if precision == "fp32" else f"mean KL under {KL_GATES[precision]}"
+    )
+    repeatable = same_bits and _is_repeatable(decoder, joined(sample, min(1100, decoder.limits.context)))
+    return Verification(gate=gate, overall=parts.pop("overall"), parts=parts, repeatable=repeatable)
+
+
+def enforce_gate(verification: Verification, precision: Precision) -> None:
+    for name, found in (
+        ("overall", verification.overall),
+        (_PAST_WINDOW, verification.parts.get(_PAST_WINDOW)),
+    ):
+        if found and not _passes(found, precision):
             raise ExportError(
-                f"The export does not match transformers ({name}): the gate for {precision} is {GATES[precision]}, "
-                f"but logits differ by up to {found.max_logit_difference:.3g} and mean KL is {found.mean_kl:.3g}."
+                f"The export does not match transformers ({name}): the gate for {precision} is "
+                f"{verification.gate}, but logits differ by up to {found.max_logit_difference:.3g} "
+                f"and mean KL is {found.mean_kl:.3g}."
             )
-    overall = parts.pop("overall")
-    repeatable = _is_repeatable(decoder, joined(sample, min(1100, decoder.limits.context)))
-    return Verification(gate=GATES[precision], overall=overall, parts=parts, repeatable=repeatable)
 
 
 def measure(decoder: Decoder, sample: list[Passage]) -> dict[str, Agreement]:
@@ -61,7 +67,9 @@ def measure(decoder: Decoder, sample: list[Passage]) -> dict[str, Agreement]:
 
 def _passes(found: Agreement, precision: Precision) -> bool:
     return (
-        found.max_logit_difference <= FP32_LOGIT_GATE if precision == "fp32" else found.mean_kl < INT8_KL_GATE
+        found.max_logit_difference <= FP32_LOGIT_GATE
+        if precision == "fp32"
+        else found.mean_kl < KL_GATES[precision]
     )
 
 
@@ -70,8 +78,10 @@ def _errors(expected: Tensor, actual: Tensor) -> Tensor:
     # on gpt2, transformers' own eager and sdpa attention disagree about it by 0.006.
     difference = actual - expected
     difference -= difference.mean(dim=-1, keepdim=True)
+    difference.nan_to_num_(nan=_HUGE, posinf=_HUGE, neginf=_HUGE)
+    kl = kl_divergence(expected, actual).nan_to_num_(nan=_HUGE, posinf=_HUGE)
     same_top = actual.argmax(dim=-1) == expected.argmax(dim=-1)
-    return torch.stack([difference.abs().amax(dim=-1), kl_divergence(expected, actual), same_top], dim=1)
+    return torch.stack([difference.abs().amax(dim=-1), kl, same_top], dim=1)
 
 
 def _summary(errors: Tensor) -> Agreement:

@@ -36,6 +36,7 @@ class Placement:
     rows: int
     context: int
     provider: Provider = "cpu"
+    device_bytes: int | None = None  # For a cache on a GPU. By default, a share of what is free.
     repeatable: bool = False  # What the export's check found.
 
 
@@ -45,8 +46,7 @@ class Limits:
     context: int  # The most tokens in one row.
     span: int  # The most tokens in a step's longest span.
     side_span: int  # The most tokens in each of its other spans. 0 allows one span a step.
-    ragged: bool  # Whether the spans of a step may differ in start and length.
-    copies: bool  # Whether a prefix can be copied from row to row.
+    padded: bool  # Whether a short span costs as much as one of `side_span` tokens, so that guesses are free.
     repeatable: bool  # Whether logits are the same bits under any schedule.
     token_bytes: int  # Cache memory per token.
     row_slack: int  # Tokens' worth of memory that a row in use takes beyond its length.
@@ -69,3 +69,10 @@ class Decoder(Protocol):
 
     def truncate(self, row: int, length: int) -> None:
         """Gives back the memory of all but a row's first `length` tokens."""
+
+
+class GraphDecoder(Decoder, Protocol):
+    """One for each layout."""
+
+    def read(self, row: int, length: int) -> Sequence[NDArray[np.floating]]:
+        """A row's keys and values, layer by layer, each `[kv_heads, length, head_size]`. For diagnosis."""

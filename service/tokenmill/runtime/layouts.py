@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from tokenmill.runtime.decoder import Decoder, Placement
+from tokenmill.runtime.decoder import GraphDecoder, Placement
 from tokenmill.runtime.packed import PackedDecoder
 
-DECODERS: dict[str, Callable[[Placement], Decoder]] = {
+DECODERS: dict[str, Callable[[Placement], GraphDecoder]] = {
     "packed": PackedDecoder,
 }

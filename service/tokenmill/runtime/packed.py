@@ -1,56 +1,43 @@
 """The Decoder for the default layout: packed tokens, and a cache that attention writes in place."""
 
-import mmap
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tokenmill.runtime.cache import CacheMemory
+from tokenmill.runtime.cache import page_tokens
+from tokenmill.runtime.cuda import open_cache
 from tokenmill.runtime.decoder import Limits, Logits, Placement, Span
 from tokenmill.runtime.lanes import Lane, lanes_of
-from tokenmill.runtime.session import open_session, ort
-from tokenmill.store.manifest import Geometry
+from tokenmill.runtime.session import open_session
 
 LONGEST_SPAN = 512
 LONGEST_SIDE_SPAN = 16
 
 
-def _limits(placement: Placement) -> Limits:
-    geometry = placement.geometry
-    vector_bytes = geometry.head_size * 4
-    _, decode = lanes_of(geometry)
-    return Limits(
-        rows=placement.rows,
-        context=placement.context,
-        span=LONGEST_SPAN,
-        side_span=LONGEST_SIDE_SPAN,
-        ragged=True,
-        copies=True,
-        repeatable=placement.repeatable,
-        token_bytes=2 * geometry.layers * geometry.kv_heads * vector_bytes,
-        # Guesses, spare slots, and the rest of the last page.
-        row_slack=decode.slots(LONGEST_SIDE_SPAN) + mmap.PAGESIZE // vector_bytes,
-    )
-
-
 class PackedDecoder:
     def __init__(self, placement: Placement) -> None:
         geometry = placement.geometry
-        self.limits = limits = _limits(placement)
-        self._lanes = lanes_of(geometry)
+        self._lanes = prefill, decode = lanes_of(geometry)
         self._session = open_session(placement.graph, placement.provider)
         self._binding = self._session.io_binding()
         # The operator wants room for the step's widest span after every row's last token.
-        spare = max(self._lanes[0].slots(limits.span), self._lanes[1].slots(limits.side_span))
-        self._cache = cache = CacheMemory(geometry, limits.rows, limits.context + spare)
+        spare = max(prefill.slots(LONGEST_SPAN), decode.slots(LONGEST_SIDE_SPAN))
+        page = page_tokens(geometry)
+        self._cache = open_cache(placement, -(-(placement.context + spare) // page) * page, spare + 2)
         self._bound: dict[Lane, range] = {}
-        self._views = lru_cache(128)(
-            lambda rows: [ort.OrtValue.ortvalue_from_numpy(t[rows.start : rows.stop]) for t in cache.tensors]
-        )
         self._logits = np.empty((1, geometry.vocabulary), np.float32)
+        self.limits = Limits(
+            rows=self._cache.rows,
+            context=min(placement.context, self._cache.shape[3] - spare),
+            span=LONGEST_SPAN,
+            side_span=LONGEST_SIDE_SPAN,
+            padded=False,
+            repeatable=placement.repeatable,
+            token_bytes=geometry.token_bytes,
+            row_slack=decode.slots(LONGEST_SIDE_SPAN) + page,  # Guesses, spare slots, the rest of a page.
+        )
 
     def run(self, spans: Sequence[Span]) -> Logits:
         ends = list(accumulate(len(span.tokens) for span in spans))
@@ -82,6 +69,9 @@ class PackedDecoder:
     def truncate(self, row: int, length: int) -> None:
         self._cache.release(row, length)
 
+    def read(self, row: int, length: int) -> Sequence[NDArray[np.floating]]:
+        return self._cache.read(row, length)
+
     def _route(self, spans: Sequence[Span], offsets: list[int]) -> dict[str, np.ndarray]:
         """Binds each lane to its cache rows, and gives the inputs that lead the tokens through it."""
         long = [index for index, span in enumerate(spans) if len(span.tokens) > self.limits.side_span]
@@ -101,10 +91,5 @@ class PackedDecoder:
 
     def _bind_cache(self, lane: Lane, rows: range) -> None:
         if self._bound.get(lane) != rows:
-            # The same memory as past and present makes attention append in place, with no copy.
-            for past, present, view in zip(
-                lane.cache_inputs, lane.cache_outputs, self._views(rows), strict=True
-            ):
-                self._binding.bind_ortvalue_input(past, view)
-                self._binding.bind_ortvalue_output(present, view)
+            self._cache.bind(self._binding, lane.cache_inputs, lane.cache_outputs, rows)
             self._bound[lane] = rows

@@ -13,13 +13,24 @@ from tokenmill.errors import ModelFolderError, TokenmillError
 from tokenmill.machine import allowed_cpus
 from tokenmill.store.options import Precision
 
-__all__ = ["USUAL_PRECISION", "Provider", "choose_provider", "open_session", "ort", "use_threads"]
+__all__ = [
+    "INSTALL_CUDA",
+    "USUAL_PRECISION",
+    "Provider",
+    "choose_provider",
+    "open_session",
+    "ort",
+    "use_threads",
+]
 
 Provider = Literal["cpu", "cuda"]
 USUAL_PRECISION: dict[str, Precision] = {"cpu": "int8", "cuda": "fp16"}
 
 _CUDA = "CUDAExecutionProvider"
-_INSTALL_CUDA = 'Run `pip uninstall -y onnxruntime && pip install "onnxruntime-gpu[cuda,cudnn]>=1.32"`'
+INSTALL_CUDA = (
+    'Run `pip uninstall -y onnxruntime && pip install "onnxruntime-gpu[cuda,cudnn]>=1.32" cuda-bindings`'
+)
+_HEAVY = ("MatMul", "Gemm", "Attention")
 # The first is slower than the two nodes it replaces. The others would change the verified arithmetic.
 _UNWANTED_FUSIONS = ["SkipLayerNormFusion", "MatMulScaleFusion", "DynamicQuantizeMatMulFusion"]
 
@@ -33,7 +44,9 @@ def use_threads(threads: int | None) -> int:
         _threads = threads or allowed_cpus()
         ort.set_global_thread_pool_sizes(_threads, 1)
     if threads not in (None, _threads):
-        raise TokenmillError(f"This process already runs models on {_threads} threads, and cannot change that.")
+        raise TokenmillError(
+            f"This process already runs models on {_threads} threads, and cannot change that."
+        )
     return _threads
 
 
@@ -44,7 +57,7 @@ def choose_provider(asked: str) -> Provider:
     if asked == "cpu" or (asked == "auto" and not installed):
         return "cpu"
     if not installed:
-        raise TokenmillError(f"This onnxruntime has no CUDA provider. {_INSTALL_CUDA}.")
+        raise TokenmillError(f"This onnxruntime has no CUDA provider. {INSTALL_CUDA}.")
     ort.preload_dlls()  # The CUDA libraries that pip installed.
     return "cuda"
 
@@ -58,6 +71,7 @@ def open_session(graph: Path, provider: Provider = "cpu") -> ort.InferenceSessio
     options.log_severity_level = 4  # Errors are raised as well as logged.
     # Without VNNI, x86's int8 kernel saturates and is silently wrong. This picks an exact one there.
     options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", str(int(provider == "cuda")))
     providers = [_CUDA] if provider == "cuda" else ["CPUExecutionProvider"]
     try:
         session = ort.InferenceSession(
@@ -66,5 +80,16 @@ def open_session(graph: Path, provider: Provider = "cpu") -> ort.InferenceSessio
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         raise ModelFolderError(f"ONNX Runtime cannot load {graph}: {error}") from error
     if session.get_providers()[0] != providers[0]:  # It only warns of that.
-        raise TokenmillError(f"CUDA did not load. Check the driver with nvidia-smi. {_INSTALL_CUDA}.")
+        raise TokenmillError(f"CUDA did not load. Check the driver with nvidia-smi. {INSTALL_CUDA}.")
+    if provider == "cuda" and (left := heavy_operators_off(_CUDA, session)):
+        raise ModelFolderError(
+            f"CUDA cannot run {left[0]} in {graph}. Export in fp16, or use --provider cpu."
+        )
     return session
+
+
+def heavy_operators_off(provider: str, session: ort.InferenceSession) -> list[str]:
+    """ONNX Runtime silently gives the CPU whatever a provider lacks."""
+    others = [part for part in session.get_provider_graph_assignment_info() if part.ep_name != provider]
+    kinds = {node.op_type for part in others for node in part.get_nodes()}
+    return sorted(kind for kind in kinds if any(word in kind for word in _HEAVY))

@@ -80,7 +80,9 @@ class Exporter:
                     shutil.copytree(twin, folder, copy_function=os.link, dirs_exist_ok=True)
                 else:
                     recipe.check_room(folder)
-                    job = ChildJob(recipe=recipe, folder=folder, threads=self.threads, background=self.background)
+                    job = ChildJob(
+                        recipe=recipe, folder=folder, threads=self.threads, background=self.background
+                    )
                     self._run_child(job)
                     if recipe.origin.revision is None and request.recipe(recipe.options).identity != identity:
                         raise ExportError(f"{request.model} changed during the export. Run it again.")
@@ -93,7 +95,9 @@ class Exporter:
         # -P keeps the working folder, which may be a checkpoint's, off the import path. With a session
         # of its own, the child leaves Ctrl-C to this process.
         command, pipe = [sys.executable, "-P", "-m", "tokenmill.export"], subprocess.PIPE
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, encoding="utf-8", start_new_session=True) as child:
+        with subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, encoding="utf-8", start_new_session=True
+        ) as child:
             assert child.stdin and child.stdout
             self._child = child
             try:

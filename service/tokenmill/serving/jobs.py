@@ -83,14 +83,22 @@ class Jobs:
                 raise OverloadedError(f"{MOST_QUEUED} exports are already waiting.")
             id = f"export-{uuid.uuid4().hex[:16]}"
             job = Job(
-                id=id, created=time.time(), model=request.model, revision=request.revision, options=options, load=load, name=name
+                id=id,
+                created=time.time(),
+                model=request.model,
+                revision=request.revision,
+                options=options,
+                load=load,
+                name=name,
             )
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 (lock := self._lock_of(id)).acquire()
                 self._save(job)
             except OSError as error:
-                raise ConflictError(f"The store cannot be written: {error.strerror}. See --models-dir.") from None
+                raise ConflictError(
+                    f"The store cannot be written: {error.strerror}. See --models-dir."
+                ) from None
             exporter = self._service.exporter(partial(self._report, id), background=True)
             self._active[id] = _Active(asked, exporter, lock)
             self._runner.submit(self._run, job, request, exporter)

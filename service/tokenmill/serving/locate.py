@@ -15,7 +15,9 @@ def locate(request: ExportRequest, store: Store, exporter: Exporter, graph: str 
     if folder and not is_model_folder(folder) and (graph or is_foreign_folder(folder)):
         card = foreign_card(folder, graph)
     elif graph:
-        raise CheckpointError(f"--onnx-file is for another tool's ONNX folder, and {request.model} is not one.")
+        raise CheckpointError(
+            f"--onnx-file is for another tool's ONNX folder, and {request.model} is not one."
+        )
     elif folder and is_model_folder(folder):
         card = own_card(folder)
     else:
@@ -25,5 +27,7 @@ def locate(request: ExportRequest, store: Store, exporter: Exporter, graph: str 
             f"{request.model} is already exported, so --revision, --tokenizer and --chat-template cannot apply."
         )
     if request.options.precision not in (None, card.precision):
-        raise CheckpointError(f"--precision is {request.options.precision}, but {request.model} is {card.precision}.")
+        raise CheckpointError(
+            f"--precision is {request.options.precision}, but {request.model} is {card.precision}."
+        )
     return card

@@ -32,7 +32,9 @@ class Model:
         self.requests = 0  # In flight. Counted on the event loop.
         self.tokenizer = _tokenizer_of(card)
         if (asked := settings.max_context or 0) > card.geometry.context:
-            raise ModelFolderError(f"--max-context is {asked}, but the model's is {card.geometry.context} tokens.")
+            raise ModelFolderError(
+                f"--max-context is {asked}, but the model's is {card.geometry.context} tokens."
+            )
 
         decoder = self._open(card, asked or card.geometry.context, settings.max_batch)
         drafter = self._drafter(decoder, draft) if draft else None
@@ -55,11 +57,17 @@ class Model:
     def _open(self, card: Card, context: int, rows: int) -> Decoder:
         repeatable = self.provider == "cpu" and bool(card.verification and card.verification.repeatable)
         context = min(context, card.geometry.context)
-        return DECODERS[card.layout](Placement(card.graph, card.geometry, rows, context, self.provider, repeatable))
+        device_bytes = self.settings.kv_cache_mb and self.settings.kv_cache_mb << 20
+        placement = Placement(
+            card.graph, card.geometry, rows, context, self.provider, device_bytes, repeatable
+        )
+        return DECODERS[card.layout](placement)
 
     def _drafter(self, target: Decoder, card: Card) -> DraftModel:
         if not self.tokenizer.same_vocabulary(_tokenizer_of(card)):
-            raise ModelFolderError(f"{card.folder.name} cannot draft for {self.name}: their tokenizers differ.")
+            raise ModelFolderError(
+                f"{card.folder.name} cannot draft for {self.name}: their tokenizers differ."
+            )
         if card.layout != "packed" or not self.settings.speculation:
             raise ModelFolderError("A draft model needs the default layout, and speculation to be on.")
         draft = self._open(card, target.limits.context, target.limits.rows)

@@ -70,7 +70,9 @@ class Planner:
             shown = frozenset(tokenizer.special) if options.skip_special_tokens is False else reading.marks
             reporting = Reporting(request.logprobs, request.score_prompt, shown)
             stopping = self._stopping(request, field, len(tokens))
-            tasks += [Task(tokens, replace(sampling, choice=i), stopping, reporting, grammar) for i in range(n)]
+            tasks += [
+                Task(tokens, replace(sampling, choice=i), stopping, reporting, grammar) for i in range(n)
+            ]
         return Plan(tasks, n, reading.parser)
 
     def _reading(self, prompt: Prompt, request: Request, constraint: Constraint | None) -> _Reading:
@@ -128,7 +130,9 @@ def _constraint(request: Request) -> Constraint | None:
         )
     for option in ("stop", "stop_token_ids", "min_tokens"):
         if constraint and getattr(request.options, option):
-            raise InvalidRequestError(option, f"cannot be used while a grammar enforces `{constraint.field}`.")
+            raise InvalidRequestError(
+                option, f"cannot be used while a grammar enforces `{constraint.field}`."
+            )
     return constraint
 
 

@@ -13,8 +13,16 @@ from typing import TypeVar
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.events import Event, Failure
 from tokenmill.engine.rows import CacheBudget
-from tokenmill.errors import ConflictError, GenerationError, NotFoundError, NotReadyError, OverloadedError, TokenmillError
+from tokenmill.errors import (
+    ConflictError,
+    GenerationError,
+    NotFoundError,
+    NotReadyError,
+    OverloadedError,
+    TokenmillError,
+)
 from tokenmill.machine import allowed_memory, return_free_memory
+from tokenmill.runtime.cuda import free_device_bytes
 from tokenmill.runtime.session import USUAL_PRECISION, choose_provider, use_threads
 from tokenmill.serving.exports import Exporter
 from tokenmill.serving.model import Model
@@ -33,7 +41,8 @@ class Service:
         self.settings = settings
         self.threads, self.provider = use_threads(settings.threads), choose_provider(settings.provider)
         self.usual_precision = USUAL_PRECISION[self.provider]
-        self.budget = CacheBudget((settings.kv_cache_mb or allowed_memory() // 4 >> 20) << 20)
+        usual_bytes = free_device_bytes() if self.provider == "cuda" else allowed_memory() // 4
+        self.budget = CacheBudget(settings.kv_cache_mb << 20 if settings.kv_cache_mb else usual_bytes)
         self.models: list[Model] = []  # Replaced whole, so that any thread may read it.
         self._changing = threading.RLock()
         self._leaving: list[Model] = []
@@ -139,7 +148,9 @@ class Service:
             raise NotReadyError(self._unavailable or "The engine has stopped.")
         model = self.model(name)
         if model.requests >= model.limits.rows + self.settings.max_queue:
-            raise OverloadedError(f"The queue is full, at {self.settings.max_queue} requests. Try again soon.")
+            raise OverloadedError(
+                f"The queue is full, at {self.settings.max_queue} requests. Try again soon."
+            )
         model.requests += 1
         try:
             yield model

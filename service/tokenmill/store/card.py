@@ -5,8 +5,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tokenmill.errors import ModelFolderError
-from tokenmill.store.manifest import CHAT_TEMPLATE, GRAPH, GenerationDefaults, Geometry, Manifest, Verification
-from tokenmill.store.options import Layout
+from tokenmill.store.manifest import (
+    CHAT_TEMPLATE,
+    GRAPH,
+    GenerationDefaults,
+    Geometry,
+    Manifest,
+    Verification,
+)
+from tokenmill.store.options import Layout, Precision
 
 
 @dataclass(frozen=True)
@@ -14,7 +21,7 @@ class Card:
     folder: Path
     graph: Path
     layout: Layout | Literal["foreign"]
-    precision: str
+    precision: Precision
     geometry: Geometry
     generation: GenerationDefaults
     special_tokens: dict[str, str]
@@ -40,7 +47,9 @@ def own_card(folder: Path) -> Card:
         geometry=manifest.geometry,
         generation=manifest.generation,
         special_tokens=manifest.special_tokens,
-        chat_template=(folder / CHAT_TEMPLATE).read_bytes().decode() if CHAT_TEMPLATE in manifest.files else None,
+        chat_template=(folder / CHAT_TEMPLATE).read_bytes().decode()
+        if CHAT_TEMPLATE in manifest.files
+        else None,
         response_template=manifest.response_template,
         size=manifest.size,
         created=manifest.created,

@@ -55,7 +55,11 @@ class Store:
             identity = manifest.identity
             same_model = manifest.origin.name == origin.name and manifest.as_published
             same_revision = origin.revision in (manifest.origin.revision, identity.content)
-            if same_model and same_revision and (identity.options, identity.exporter) == (options, EXPORTER_VERSION):
+            if (
+                same_model
+                and same_revision
+                and (identity.options, identity.exporter) == (options, EXPORTER_VERSION)
+            ):
                 newest = folder
         return newest
 

@@ -1,14 +1,18 @@
 """Describes a folder that another tool exported, from the Hugging Face files beside its graph."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import ModelFolderError
 from tokenmill.store.card import Card
 from tokenmill.store.manifest import CHAT_TEMPLATE, TOKENIZER, GenerationDefaults, Geometry
+from tokenmill.store.options import Precision
 
 Json = dict[str, Any]
+
+_BY_BITS: dict[int, Precision] = {4: "int4", 8: "int8", 16: "fp16", 32: "fp32"}
 
 
 def is_foreign_folder(folder: Path) -> bool:
@@ -31,7 +35,7 @@ def foreign_card(folder: Path, graph: str | None) -> Card:
         folder=folder,
         graph=path,
         layout="foreign",
-        precision="as exported",
+        precision=_precision(folder, path),
         geometry=_geometry(folder, config),
         generation=_generation(folder, config, special.get("eos_token")),
         special_tokens=special,
@@ -55,6 +59,30 @@ def _pick(folder: Path, graph: str | None) -> Path:
     return matches[0]
 
 
+def _precision(folder: Path, path: Path) -> Precision:
+    """Of most of the weights. Also makes sure that they are all in the folder."""
+    import onnx_ir as ir  # Slow to import, and Tokenmill's own folders do not need it.
+
+    try:
+        model = ir.load(path)
+    except Exception as error:  # protobuf's own, or an OSError.
+        raise ModelFolderError(f"{path} is not an ONNX graph: {error}") from None
+    sizes: Counter[Precision] = Counter()
+    four_bits = any(node.attributes.get_int("bits") == 4 for node in model.graph.all_nodes())
+    for tensor in (value.const_value for graph in model.graphs() for value in graph.initializers.values()):
+        if isinstance(tensor, ir.ExternalTensor) and (
+            Path(tensor.location).is_absolute() or ".." in Path(tensor.location).parts
+        ):
+            raise ModelFolderError(f"{path} takes weights from {tensor.location}, which is outside {folder}.")
+        if tensor and (
+            precision := _BY_BITS.get(
+                tensor.dtype.bitwidth if tensor.dtype.is_floating_point() or tensor.dtype.is_integer() else 0
+            )
+        ):
+            sizes[precision] += tensor.size
+    return "int4" if four_bits else max(sizes, key=sizes.__getitem__, default="fp32")
+
+
 def _geometry(folder: Path, config: Json) -> Geometry:
     def number(*names: str) -> int:
         if found := next((config[name] for name in names if config.get(name)), None):
@@ -66,7 +94,9 @@ def _geometry(folder: Path, config: Json) -> Geometry:
         layers=number("num_hidden_layers", "n_layer"),
         heads=heads,
         kv_heads=config.get("num_key_value_heads") or heads,
-        head_size=config.get("head_dim") or config.get("head_size") or number("hidden_size", "n_embd") // heads,
+        head_size=config.get("head_dim")
+        or config.get("head_size")
+        or number("hidden_size", "n_embd") // heads,
         vocabulary=number("vocab_size"),
         context=number("max_position_embeddings", "n_positions", "context_length"),
     )
@@ -76,7 +106,9 @@ def _generation(folder: Path, config: Json, end_token: str | None) -> Generation
     options = _read(folder / "generation_config.json")
     added = _read(folder / TOKENIZER).get("added_tokens", [])
     ends = [options.get("eos_token_id", config.get("eos_token_id"))]
-    return GenerationDefaults.of(options, ends + [token["id"] for token in added if token["content"] == end_token])
+    return GenerationDefaults.of(
+        options, ends + [token["id"] for token in added if token["content"] == end_token]
+    )
 
 
 def _chat_template(folder: Path, tokenizer: Json) -> str | None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import ValidationError
 
@@ -15,7 +15,6 @@ EXPORTER_VERSION = 1  # Raise it when the same checkpoint would give a different
 
 MANIFEST = "tokenmill.json"
 GRAPH = "model.onnx"
-WEIGHTS = "model.onnx.data"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 
@@ -45,6 +44,16 @@ class Geometry(Record):
     head_size: int
     vocabulary: int
     context: int
+    cache_type: Literal["float32", "float16"] = "float32"
+
+    @property
+    def vector_bytes(self) -> int:
+        """Of one head's key, or value, for one token."""
+        return self.head_size * (2 if self.cache_type == "float16" else 4)
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.vector_bytes
 
 
 class GenerationDefaults(Record):
@@ -85,14 +94,15 @@ class Verification(Record):
         for name, found in [*sorted(self.parts.items()), ("overall", self.overall)]:
             figures = f"{found.max_logit_difference:12.3g}{found.mean_kl:10.2g}{found.same_top_token:10.1%}"
             lines.append(f"  {name:20}{found.positions:10}{figures}")
-        same = "the same" if self.repeatable else "not always the same"
-        return "\n".join([*lines, f"Passed: {self.gate}. Logits are {same} under different schedules."])
+        same = " Logits are the same bits under different schedules." if self.repeatable else ""
+        return "\n".join([*lines, f"The gate is {self.gate}.{same}"])
 
 
 class PrecisionPlan(Record):
-    """The layers of an int8 export that needed more than int8."""
+    """The layers that needed more than the export's precision."""
 
     precise_first_token: frozenset[str] = frozenset()
+    in_int8: frozenset[str] = frozenset()
     in_float: frozenset[str] = frozenset()
 
 
@@ -126,7 +136,7 @@ class Manifest(Record):
     response_template: dict[str, Any] | None = None
     plan: PrecisionPlan
     verification: Verification
-    signature: Signature
+    signatures: dict[str, Signature]  # By graph file.
     files: dict[str, StoredFile]
 
     @property
@@ -136,7 +146,9 @@ class Manifest(Record):
     def check_hashes(self, folder: Path) -> None:
         for name, stored in self.files.items():
             if StoredFile.of(folder / name) != stored:
-                raise ModelFolderError(f"{folder / name} was altered after the export. Export the model again.")
+                raise ModelFolderError(
+                    f"{folder / name} was altered after the export. Export the model again."
+                )
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(self.model_dump_json(indent=2), encoding="utf-8")

@@ -13,7 +13,9 @@ Layout = Literal["packed", "dynamic", "static", "blocks"]
 NEWEST_OPSET = 23
 _OLDEST_OPSET = {"dynamic": 18, "static": 18, "blocks": 15}
 # Settings with which transformers loads code, or reads other files.
-_BRINGS_CODE = re.compile(r"^_|auto_map|implementation|kernel|custom_|remote_code|quantization|_weights$|_path$")
+_BRINGS_CODE = re.compile(
+    r"^_|auto_map|implementation|kernel|custom_|remote_code|quantization|_weights$|_path$"
+)
 
 
 class Record(BaseModel):
@@ -36,11 +38,15 @@ class ExportOptions(Record):
         layout = self.layout or "packed"
         portable, blocks = layout != "packed", layout == "blocks"
         if portable and self.precision in ("int8", "int4"):
-            raise InvalidRequestError("precision", f"is {self.precision}, but {layout} comes in fp32 and fp16.")
+            raise InvalidRequestError(
+                "precision", f"is {self.precision}, but {layout} comes in fp32 and fp16."
+            )
         if self.opset is not None and not portable:
             raise InvalidRequestError("opset", "is only for the dynamic, static and blocks layouts.")
         if self.opset is not None and not (oldest := _OLDEST_OPSET[layout]) <= self.opset <= NEWEST_OPSET:
-            raise InvalidRequestError("opset", f"is {self.opset}, but {layout} takes {oldest} to {NEWEST_OPSET}.")
+            raise InvalidRequestError(
+                "opset", f"is {self.opset}, but {layout} takes {oldest} to {NEWEST_OPSET}."
+            )
         if self.guess_length is not None and not (blocks and 1 <= self.guess_length <= 64):
             raise InvalidRequestError("guess_length", "is from 1 to 64, and only for the blocks layout.")
         if self.max_context is not None and self.max_context < 16:
@@ -53,13 +59,17 @@ class ExportOptions(Record):
             "max_context": {"static": 2048, "blocks": 512}.get(layout),
             "guess_length": 5 if blocks else None,
         }
-        return self.model_copy(update={name: getattr(self, name) or value for name, value in defaults.items()})
+        return self.model_copy(
+            update={name: getattr(self, name) or value for name, value in defaults.items()}
+        )
 
 
 def _check_overrides(value: Any) -> None:
     if isinstance(value, dict):
         for key in value:
             if any(_BRINGS_CODE.search(part) for part in key.split(".")):
-                raise InvalidRequestError("config_overrides", f"may not set {key[:80]!a}, which can load code.")
+                raise InvalidRequestError(
+                    "config_overrides", f"may not set {key[:80]!a}, which can load code."
+                )
     for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         _check_overrides(inner)

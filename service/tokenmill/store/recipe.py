@@ -14,7 +14,16 @@ from tokenmill.errors import CheckpointError
 from tokenmill.machine import allowed_memory
 from tokenmill.store.manifest import Identity, Origin, is_model_folder
 from tokenmill.store.options import ExportOptions, Record
-from tokenmill.store.source import ADAPTER, CONFIG, TOKENIZER, WEIGHTS, Source, hub_origin, hub_source, local_source
+from tokenmill.store.source import (
+    ADAPTER,
+    CONFIG,
+    TOKENIZER,
+    WEIGHTS,
+    Source,
+    hub_origin,
+    hub_source,
+    local_source,
+)
 
 _BYTES_PER_PARAMETER = {"int4": 0.75, "int8": 1.2, "fp16": 2, "fp32": 4}
 
@@ -47,7 +56,11 @@ class Recipe(Record):
     @property
     def identity(self) -> Identity:
         extras = [source.content for source in (self.adapter, self.tokenizer) if source]
-        extras = [content for content in [*extras, self.chat_template] if content not in (None, self.checkpoint.content)]
+        extras = [
+            content
+            for content in [*extras, self.chat_template]
+            if content not in (None, self.checkpoint.content)
+        ]
         digest = hashlib.sha256(json.dumps(extras).encode()).hexdigest() if extras else None
         return Identity(content=self.checkpoint.content, extras=digest, options=self.options)
 
@@ -86,14 +99,24 @@ class ExportRequest:
         if adapter:
             checkpoint = self._base_of(adapter)
         _check(checkpoint, options.random_weights)
-        tokenizers = [self._source(self.tokenizer, None, (*CONFIG, *TOKENIZER))] if self.tokenizer else [given, checkpoint]
-        tokenizer = next((source for source in tokenizers if source.has("tokenizer.*", "vocab.*", "*.model")), None)
+        tokenizers = (
+            [self._source(self.tokenizer, None, (*CONFIG, *TOKENIZER))]
+            if self.tokenizer
+            else [given, checkpoint]
+        )
+        tokenizer = next(
+            (source for source in tokenizers if source.has("tokenizer.*", "vocab.*", "*.model")), None
+        )
         if tokenizer is None and (self.tokenizer or not options.random_weights):
             raise CheckpointError(
                 f"{self.tokenizer or self.model} has no tokenizer. Name a model that has it, with --tokenizer."
             )
         return Recipe(
-            checkpoint=checkpoint, adapter=adapter, tokenizer=tokenizer, chat_template=self.chat_template, options=options
+            checkpoint=checkpoint,
+            adapter=adapter,
+            tokenizer=tokenizer,
+            chat_template=self.chat_template,
+            options=options,
         )
 
     def _source(self, name: str, revision: str | None, patterns: tuple[str, ...]) -> Source:

@@ -78,7 +78,9 @@ def local_source(folder: Path, patterns: tuple[str, ...]) -> Source:
 
 def hub_origin(model: str, revision: str | None) -> Origin:
     if model.lower().endswith(".gguf"):
-        raise CheckpointError(f"{model} is a GGUF file. Give the Hugging Face checkpoint that it was made from.")
+        raise CheckpointError(
+            f"{model} is a GGUF file. Give the Hugging Face checkpoint that it was made from."
+        )
     try:
         validate_repo_id(model)
     except hub_errors.HFValidationError:

@@ -16,7 +16,9 @@ class Detokenizer:
     that opens a text. A character that is still unfinished when the reply ends is left out.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], shown: frozenset[int] = frozenset()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], shown: frozenset[int] = frozenset()
+    ) -> None:
         """Special tokens have no text, but for those in `shown`."""
         self._decode, self._special, self._shown = tokenizer.decode, tokenizer.special, shown
         self._restart([token for token in prompt[-_CONTEXT:] if token not in self._special])

@@ -14,7 +14,9 @@ class MarkedParser:
     """A call is given out whole, once it is known to be one. Anything else in a call's marks is text."""
 
     def __init__(self, format: ReplyFormat, tools: list[Json], most_calls: int) -> None:
-        self._parser: ResponseParser | None = ResponseParser(format.template, prefix=format.prefix, tools=tools)
+        self._parser: ResponseParser | None = ResponseParser(
+            format.template, prefix=format.prefix, tools=tools
+        )
         self._names = {tool["function"]["name"] for tool in tools}
         self._calls, self._most_calls = 0, most_calls
         self._raw_call = ""

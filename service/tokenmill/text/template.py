@@ -48,7 +48,11 @@ class ChatTemplate:
     def _knows_tools(self) -> bool:
         """Whether the template shows tools to the model, and the calls that come back can be read."""
         own = self.response_template and TOOL_CALLS in self.response_template["fields"]
-        function = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
+        function = {
+            "name": "probe_tool",
+            "description": "",
+            "parameters": {"type": "object", "properties": {}},
+        }
         chat = Chat([{"role": "user", "content": "Hello"}], [{"type": "function", "function": function}])
         with suppress(InvalidRequestError):
             shown = "probe_tool" in self._render(chat, chat.messages, chat.tools)

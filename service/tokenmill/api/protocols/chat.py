@@ -41,7 +41,9 @@ class Message(Strict):
     def for_template(self) -> Json:
         if self.content is None and self.role != "assistant":
             raise InvalidRequestError("messages", f"holds a {self.role} message with no content.")
-        calls = [fields.past_call(c.id, c.function.name, c.function.arguments, "messages") for c in self.tool_calls]
+        calls = [
+            fields.past_call(c.id, c.function.name, c.function.arguments, "messages") for c in self.tool_calls
+        ]
         return {
             "role": "system" if self.role == "developer" else self.role,
             "content": fields.text_of(self.content or []),
@@ -87,7 +89,9 @@ class ChatBody(OpenAIBody, Conversation):
     def request(self) -> Request:
         limit = self.max_completion_tokens
         if limit is not None and self.max_tokens not in (None, limit):
-            raise InvalidRequestError("max_tokens", f"is {self.max_tokens}, but max_completion_tokens is {limit}.")
+            raise InvalidRequestError(
+                "max_tokens", f"is {self.max_tokens}, but max_completion_tokens is {limit}."
+            )
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs", "needs logprobs to be true.")
         choice = self.tool_choice
@@ -136,11 +140,19 @@ class ChatReply(OpenAIReply):
         if call in self._begun:
             return {**index, "function": {"arguments": part.text}}
         self._begun.add(call)
-        return {**index, "id": call.id, "type": "function", "function": {"name": call.name, "arguments": part.text}}
+        return {
+            **index,
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": part.text},
+        }
 
     def _logprobs(self, update: Update) -> Json:
         content = [
-            {**self._scored(token.id, token.logprob), "top_logprobs": [self._scored(*top) for top in token.top]}
+            {
+                **self._scored(token.id, token.logprob),
+                "top_logprobs": [self._scored(*top) for top in token.top],
+            }
             for token in update.tokens
         ]
         return {"content": content}

@@ -18,7 +18,9 @@ Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 class CompletionBody(OpenAIBody):
     model_config = example(prompt="Once upon a time", max_tokens=32)
 
-    prompt: str | Ids | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
+    prompt: (
+        str | Ids | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
+    )
     echo: bool = False
     logprobs: Alternatives | None = None
     best_of: int | None = Field(None, description="Only the value of `n` is supported.")
@@ -69,7 +71,11 @@ class CompletionReply(OpenAIReply):
             return ""
         self._echoed.add(choice)
         prompt = self._prompts[choice // self._stream.plan.n]
-        return prompt if isinstance(prompt, str) else self._tokenizer.decode(self._stream.plan.tasks[choice].prompt)
+        return (
+            prompt
+            if isinstance(prompt, str)
+            else self._tokenizer.decode(self._stream.plan.tasks[choice].prompt)
+        )
 
     def _logprobs(self, update: Update) -> Json:
         tokens, offsets = update.prompt + update.tokens, []
@@ -86,4 +92,6 @@ class CompletionReply(OpenAIReply):
     def _top(self, token: Token) -> Json | None:
         if token.logprob is None:
             return None
-        return {self._tokenizer.label_of(id): logprob for id, logprob in [*token.top, (token.id, token.logprob)]}
+        return {
+            self._tokenizer.label_of(id): logprob for id, logprob in [*token.top, (token.id, token.logprob)]
+        }

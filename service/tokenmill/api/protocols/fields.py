@@ -82,7 +82,10 @@ class Function(Strict):
     strict: Harmless = None
 
     def for_template(self) -> Json:
-        return {"type": "function", "function": self.model_dump(include={"name", "description", "parameters"})}
+        return {
+            "type": "function",
+            "function": self.model_dump(include={"name", "description", "parameters"}),
+        }
 
 
 def past_call(id: str, name: str, arguments: str | Json, field: str) -> Json:
@@ -90,5 +93,7 @@ def past_call(id: str, name: str, arguments: str | Json, field: str) -> Json:
     try:
         parsed = from_json(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, TypeError) as error:
-        raise InvalidRequestError(field, f"holds a tool call whose arguments are not JSON: {error}.") from None
+        raise InvalidRequestError(
+            field, f"holds a tool call whose arguments are not JSON: {error}."
+        ) from None
     return {"id": id, "type": "function", "function": {"name": name, "arguments": parsed}}

@@ -81,7 +81,9 @@ class ResponsesBody(Strict):
     model_config = fields.example(input="Hello!", max_output_tokens=32)
 
     model: str | None = None
-    input: Annotated[Items, Field(min_length=1), BeforeValidator(_as_items, json_schema_input_type=str | Items)]
+    input: Annotated[
+        Items, Field(min_length=1), BeforeValidator(_as_items, json_schema_input_type=str | Items)
+    ]
     instructions: Text | None = None
     max_output_tokens: limits.Count | None = None
     temperature: limits.Temperature | None = None
@@ -108,7 +110,9 @@ class ResponsesBody(Strict):
             self.model,
             [Chat(self._messages(), [tool.for_template() for tool in self.tools])],
             Options(max_tokens=self.max_output_tokens, temperature=self.temperature, top_p=self.top_p),
-            constraint=None if format.type == "text" else Constraint.of_schema("text.format", format.json_schema),
+            constraint=None
+            if format.type == "text"
+            else Constraint.of_schema("text.format", format.json_schema),
             tool_choice=ToolChoice(mode, name, self.parallel_tool_calls),
             field_names={"max_tokens": "max_output_tokens", "messages": "input"},
         )
@@ -147,7 +151,15 @@ class ResponsesReply(BlockReply):
     def __init__(self, body: ResponsesBody, stream: Stream) -> None:
         super().__init__()
         self._stream, self._id, self._numbers = stream, uuid.uuid4().hex, count()
-        echoed = {"instructions", "max_output_tokens", "temperature", "top_p", "tools", "tool_choice", "metadata"}
+        echoed = {
+            "instructions",
+            "max_output_tokens",
+            "temperature",
+            "top_p",
+            "tools",
+            "tool_choice",
+            "metadata",
+        }
         self._unfinished = {
             **body.model_dump(include={*echoed, "parallel_tool_calls"}, exclude_none=True),
             "id": f"resp_{self._id}",
@@ -180,7 +192,11 @@ class ResponsesReply(BlockReply):
         yield self._event("in_progress", response=self._unfinished)
 
     def open(self, index: int, empty: Part) -> Iterator[bytes]:
-        item = {**self._item(index, empty), "status": "in_progress", **({} if empty.call else {"content": []})}
+        item = {
+            **self._item(index, empty),
+            "status": "in_progress",
+            **({} if empty.call else {"content": []}),
+        }
         yield self._event("output_item.added", output_index=index, item=item)
         if not empty.call:
             yield self._event("content_part.added", **self._place(index), part=_content(empty))
@@ -209,7 +225,13 @@ class ResponsesReply(BlockReply):
     def _item(self, index: int, part: Part) -> Json:
         item = {"id": self._place(index)["item_id"], "status": "completed"}
         if call := part.call:
-            return {**item, "type": "function_call", "call_id": call.id, "name": call.name, "arguments": part.text}
+            return {
+                **item,
+                "type": "function_call",
+                "call_id": call.id,
+                "name": call.name,
+                "arguments": part.text,
+            }
         if part.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": [_content(part)]}
         return {**item, "type": "message", "role": "assistant", "content": [_content(part)]}
@@ -222,4 +244,8 @@ class ResponsesReply(BlockReply):
 
 
 def _content(part: Part) -> Json:
-    return {"type": _EVENTS[part.kind], "text": part.text, **({"annotations": []} if part.kind == "text" else {})}
+    return {
+        "type": _EVENTS[part.kind],
+        "text": part.text,
+        **({"annotations": []} if part.kind == "text" else {}),
+    }

@@ -29,7 +29,9 @@ class RegexGrammar(Strict):
 
 class JsonGrammar(Strict):
     type: Literal["json", "json_schema"]
-    value: Annotated[JsonObject, BeforeValidator(lambda v: from_json(v.encode()) if isinstance(v, str) else v)]
+    value: Annotated[
+        JsonObject, BeforeValidator(lambda v: from_json(v.encode()) if isinstance(v, str) else v)
+    ]
 
     def constraint(self) -> Constraint:
         schema = self.value.get("schema") if self.type == "json_schema" else None
@@ -59,7 +61,9 @@ class Parameters(Strict):
     @property
     def samples(self) -> bool:
         """TGI is greedy unless it is asked to sample, or given an option that only sampling has."""
-        return self.do_sample or self.temperature not in (None, 1) or bool(self.top_k) or (self.top_p or 1) < 1
+        return (
+            self.do_sample or self.temperature not in (None, 1) or bool(self.top_k) or (self.top_p or 1) < 1
+        )
 
 
 class TgiBody(Strict):
@@ -83,7 +87,11 @@ class TgiBody(Strict):
             logprobs=given.top_n_tokens if self.stream or self.detailed else None,
             score_prompt=given.decoder_input_details,
             constraint=given.grammar.constraint() if given.grammar else None,
-            field_names={"prompt": "inputs", "max_tokens": "parameters.max_new_tokens", "stop": "parameters.stop"},
+            field_names={
+                "prompt": "inputs",
+                "max_tokens": "parameters.max_new_tokens",
+                "stop": "parameters.stop",
+            },
         )
 
     @property
