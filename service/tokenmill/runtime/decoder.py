@@ -38,6 +38,7 @@ class Placement:
     provider: Provider = "cpu"
     device_bytes: int | None = None  # For a cache on a GPU. By default, a share of what is free.
     repeatable: bool = False  # What the export's check found.
+    exact: bool = True  # Whether the graph computes in fp32 throughout.
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,13 @@ class Limits:
     rows: int
     context: int  # The most tokens in one row.
     span: int  # The most tokens in a step's longest span.
-    side_span: int  # The most tokens in each of its other spans. 0 allows one span a step.
-    padded: bool  # Whether a short span costs as much as one of `side_span` tokens, so that guesses are free.
-    repeatable: bool  # Whether logits are the same bits under any schedule.
+    side_span: int  # The most tokens in each of its other spans.
     token_bytes: int  # Cache memory per token.
     row_slack: int  # Tokens' worth of memory that a row in use takes beyond its length.
+    padded: bool = (
+        False  # Whether a short span costs as much as `side_span` tokens, so that guesses are free.
+    )
+    repeatable: bool = False  # Whether logits are the same bits under any schedule.
 
     def row_bytes(self, length: int) -> int:
         return (length + self.row_slack) * self.token_bytes if length else 0

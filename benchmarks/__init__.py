@@ -1,0 +1,1 @@
+"""Measurements of Tokenmill beside its peers. docs/performance.md has the method and the results."""

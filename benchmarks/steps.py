@@ -1,0 +1,80 @@
+"""Times bare model steps and splits them by operator, beside the machine's memory bandwidth.
+
+python -m benchmarks.steps FOLDER
+"""
+
+import json
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+from unittest.mock import patch
+
+import numpy as np
+
+from tokenmill.runtime.decoder import Placement, Span
+from tokenmill.runtime.packed import PackedDecoder
+from tokenmill.runtime.session import ort, use_threads
+from tokenmill.store.card import own_card
+
+STEPS = {
+    "decode 1 row at 200": [Span(0, 200, [5], 1)],
+    "verify 8 tokens at 200": [Span(0, 200, [5] * 8, 8)],
+    "decode 16 rows at 300": [Span(row, 300, [5], 1) for row in range(16)],
+    "prefill 256 at 0": [Span(0, 0, list(range(256)), 1)],
+    "prefill 256 at 1280": [Span(0, 1280, list(range(256)), 1)],
+}
+
+
+def seconds(work, repeats=15):
+    def once():
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+
+    return median(once() for _ in range(repeats))
+
+
+def bandwidth(threads):
+    arrays = [np.ones(2**26, np.int64) for _ in range(threads)]
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(array.nbytes for array in arrays) / seconds(lambda: list(pool.map(np.max, arrays)), 5)
+
+
+def opened(card):
+    decoder = PackedDecoder(Placement(card.graph, card.geometry, 16, 2048))
+    decoder._cache.tensors[:, :, :, :320] = 0.01  # Untouched pages would all be the one page of zeros.
+    decoder._cache.tensors[:, 0, :, :1600] = 0.01
+    return decoder
+
+
+def by_operator(card, spans):
+    options = ort.SessionOptions()
+    with tempfile.TemporaryDirectory() as folder, patch.object(ort, "SessionOptions", lambda: options):
+        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+        decoder = opened(card)
+        for _ in range(6):
+            decoder.run(spans)
+        events = json.loads(Path(decoder._session.end_profiling()).read_text())
+    nodes = [event for event in events if event["cat"] == "Node"]
+    totals = Counter()
+    for event in nodes[len(nodes) // 6 :]:
+        totals[event["args"]["op_name"]] += event["dur"] / 5000
+    return ", ".join(f"{name} {ms:.1f}" for name, ms in totals.most_common(10))
+
+
+def main():
+    card, threads = own_card(Path(sys.argv[1])), use_threads(None)
+    print(f"Memory reads at {bandwidth(threads) / 1e9:.0f} GB/s on {threads} threads.")
+    decoder = opened(card)
+    times = {name: seconds(lambda spans=spans: decoder.run(spans)) for name, spans in STEPS.items()}
+    del decoder
+    for name, spans in STEPS.items():
+        print(f"{name}: {1000 * times[name]:.1f} ms. While profiled, in ms: {by_operator(card, spans)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""The requests that the servers get. The text is Python's own manual and standard library."""
+
+import argparse
+import calendar
+import difflib
+import inspect
+import random
+import shutil
+import statistics
+import tarfile
+from dataclasses import dataclass
+from functools import cached_property
+from pydoc_data.topics import topics
+
+from tokenizers import Tokenizer
+
+from benchmarks.servers import checkpoint
+
+SAMPLED = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0, "ignore_eos": True}
+GREEDY = {"temperature": 0}
+_MODULES = (argparse, calendar, difflib, shutil, statistics, tarfile)
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "title": {"type": "string"},
+        "points": {"type": "array", "items": {"type": "string"}, "minItems": 60},
+    },
+    "required": ["title", "points"],
+    "additionalProperties": False,
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    clients: int
+    bodies: list[dict]
+
+
+class Workloads:
+    """The same seed gives every server the same requests. Each round takes another seed."""
+
+    def __init__(self, model):
+        self._tokenizer = Tokenizer.from_file(f"{checkpoint(model)}/tokenizer.json")
+
+    @cached_property
+    def texts(self):
+        prose = " ".join(" ".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))).split())
+        code = "\n".join(map(inspect.getsource, _MODULES))
+        return [self._tokenizer.encode(text).ids for text in (prose, code)]
+
+    def passage(self, rng, length):
+        tokens = rng.choice(self.texts)
+        start = rng.randrange(len(tokens) - length)
+        return self._tokenizer.decode(tokens[start : start + length])
+
+    def make(self, name, seed):
+        return getattr(self, name)(random.Random(f"{name.partition('_')[0]} {seed}"))
+
+    def chat(self, rng, **options):
+        sizes = [(rng.randint(100, 420), rng.randint(32, 128)) for _ in range(32)]
+        return Workload(
+            16, [{"prompt": self.passage(rng, p), "max_tokens": n, **SAMPLED, **options} for p, n in sizes]
+        )
+
+    def single(self, rng):
+        return Workload(
+            1, [{"prompt": self.passage(rng, 140), "max_tokens": 128, **SAMPLED} for _ in range(3)]
+        )
+
+    def long(self, rng):
+        return Workload(
+            1, [{"prompt": self.passage(rng, 1600), "max_tokens": 1, **SAMPLED} for _ in range(2)]
+        )
+
+    def shared(self, rng):
+        prefix = self.passage(rng, 1000)
+        return Workload(
+            8,
+            [
+                {"prompt": f"{prefix}\n{self.passage(rng, 50)}", "max_tokens": 32, **SAMPLED}
+                for _ in range(16)
+            ],
+        )
+
+    def edit(self, rng):
+        functions = [
+            function for module in _MODULES for _, function in inspect.getmembers(module, inspect.isfunction)
+        ]
+        fitting = [
+            f
+            for f in functions
+            if f.__code__.co_argcount and 110 < len(self._tokenizer.encode(inspect.getsource(f))) < 200
+        ]
+        return Workload(
+            1, [{"prompt": _edit_prompt(f), "max_tokens": 160, **GREEDY} for f in rng.sample(fitting, 4)]
+        )
+
+    # `chat` with one feature each, for Tokenmill alone.
+
+    def chat_logprobs(self, rng):
+        return self.chat(rng, logprobs=5)
+
+    def chat_schema(self, rng):
+        return self.chat(rng, structured_outputs={"json": _SCHEMA})
+
+    def chat_unstreamed(self, rng):
+        return self.chat(rng, stream=False)
+
+    def chat_n4(self, rng):
+        return Workload(4, self.chat(rng, n=4).bodies[:8])
+
+
+def _edit_prompt(function):
+    task = f"Repeat this function, with its name changed to `{function.__name__}_v2`."
+    return (
+        f"<|im_start|>user\n{task}\n\n```python\n{inspect.getsource(function)}```<|im_end|>\n"
+        "<|im_start|>assistant\n```python\n"
+    )
