@@ -31,9 +31,9 @@ def compare(model, servers, names, rounds):
             running = {s: stack.enter_context(started(s, model, *_best_flags(s, name))) for s in servers}
             for server in running.values():
                 measure(server.url, _WARM_UP)
-            for round in range(rounds):
+            for seed in range(rounds):
                 for server in servers:
-                    runs[server].append(measure(running[server].url, workloads.make(name, round)))
+                    runs[server].append(measure(running[server].url, workloads.make(name, seed)))
             for server in servers:
                 rows.append({"model": model, "workload": name, "server": server, **_summary(runs[server])})
                 rows[-1]["peak_mb"] = round(running[server].megabytes("VmHWM"))

@@ -15,6 +15,7 @@ from tokenmill.export.context import reach_of
 from tokenmill.export.graph import Graphs
 from tokenmill.export.layouts import blocks, dynamic, packed, static
 from tokenmill.export.linear import Linears
+from tokenmill.export.old_opsets import TORCH_OPSET, downgrade
 from tokenmill.export.verify import KL_GATES, ROWS, enforce_gate, measure, verify
 from tokenmill.machine import return_free_memory
 from tokenmill.runtime.decoder import Decoder, Placement
@@ -49,17 +50,16 @@ def export(job: ChildJob, report: Callable[[Progress], None]) -> None:
     for plan in sensitivity.int8_plans(checkpoint, tuning) if precision == "int8" else plans:
         report(Progress(stage=f"Writing {precision} weights{_describe(plan)}", fraction=0.55))
         _write(job, checkpoint, graphs, plan, inputs)
-        decoder = _open(job, graphs)
-        if precision != "int8" or measure(decoder, tuning)["overall"].mean_kl < _TUNING_TARGET:
+        if precision != "int8" or measure(_open(job, graphs), tuning)["overall"].mean_kl < _TUNING_TARGET:
             break
-        del decoder
     else:
         raise ExportError("The export does not match transformers, even with every matmul in float.")
     del tuning, inputs
     return_free_memory()
 
     report(Progress(stage="Checking against transformers", fraction=0.7))
-    verification = verify(decoder, reference.check_sample(checkpoint, reach), precision, layout == "packed")
+    sample = reference.check_sample(checkpoint, reach)
+    verification = verify(_open(job, graphs), sample, precision, same_bits=layout == "packed")
     enforce_gate(verification, precision)
     assets.write_tokenizer(checkpoint, job.folder)
     Manifest(
@@ -86,6 +86,8 @@ def _write(
     for name, traced in graphs.files.items():
         model = traced.clone()
         Linears(model, checkpoint.projections, options, plan, inputs).lower()
+        if options.opset and options.opset < TORCH_OPSET:
+            downgrade(model, options.opset)
         # Aligned, so that ONNX Runtime can map the tensors that it does not repack.
         ir.save(
             model,
@@ -101,7 +103,8 @@ def _write(
 
 
 def _open(job: ChildJob, graphs: Graphs) -> Decoder:
-    placement = Placement(job.folder / GRAPH, graphs.geometry, ROWS, graphs.geometry.context)
+    exact = job.recipe.options.precision == "fp32"
+    placement = Placement(job.folder / GRAPH, graphs.geometry, ROWS, graphs.geometry.context, exact=exact)
     return DECODERS[str(job.recipe.options.layout)](placement)
 
 

@@ -9,7 +9,7 @@ Three things are swapped while it runs:
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,6 +26,7 @@ from tokenmill.errors import ExportError
 from tokenmill.export.checkpoint import Checkpoint
 from tokenmill.export.experts import is_experts, traced_experts
 from tokenmill.export.graph import PLACEHOLDER
+from tokenmill.export.old_opsets import TORCH_OPSET
 from tokenmill.export.placeholders import linear
 
 # Attention features that no layout has, and that would otherwise be silently left out.
@@ -55,6 +56,10 @@ class Step(nn.Module):
         """`[batch, tokens, heads, head_size]`."""
         raise NotImplementedError
 
+    def attending(self, attend: Callable[[Attending], Tensor]) -> AbstractContextManager[object]:
+        """For an attention that needs the forward pass's own inputs."""
+        return patch.object(self, "attend", attend)
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -64,20 +69,20 @@ class Signature:
     outputs: Sequence[str]
 
 
-def trace(checkpoint: Checkpoint, step: Step, signature: Signature, context: int, opset: int) -> ir.Model:
+def trace(checkpoint: Checkpoint, step: Step, signature: Signature, context: int, opset: int | None) -> ir.Model:
     export = partial(
         torch.onnx.export,
         step.eval(),
         signature.example,
         dynamo=True,
         dynamic_shapes=signature.dynamic_shapes,
-        input_names=signature.inputs,
-        output_names=signature.outputs,
-        opset_version=opset,
+        input_names=signature.inputs or None,
+        output_names=signature.outputs or None,
+        opset_version=max(opset or 0, TORCH_OPSET),
         optimize=False,
         verbose=False,
     )
-    with _swapped(checkpoint, step, context):
+    with swapped(checkpoint, step, context):
         try:
             program = export()
         except torch.onnx.OnnxExporterError as error:
@@ -102,7 +107,7 @@ def _report(export: Callable[..., object]) -> str:
 
 
 @contextmanager
-def _swapped(checkpoint: Checkpoint, step: Step, context: int) -> Iterator[None]:
+def swapped(checkpoint: Checkpoint, step: Step, context: int) -> Iterator[None]:
     model = checkpoint.model
     AttentionInterface.register(PLACEHOLDER, partial(_attention, step))
     with ExitStack() as stack:

@@ -78,7 +78,7 @@ class BlocksDecoder(InPlaceDecoder):
 
     def _layers(self, span: Span, width: int) -> States:
         """Through the prefill blocks if `width` is their length, and otherwise the cached ones."""
-        count, history = len(span.tokens), 0 if width == self._length > self._width else self._length
+        count, history = len(span.tokens), 0 if width == self._length else self._length
         mask = np.full((width, history + width), _HIDDEN)
         mask[:, : span.start] = 0
         mask[:, history:][np.tril_indices(width)] = 0

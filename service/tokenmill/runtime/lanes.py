@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.runtime.decoder import Span
-from tokenmill.store.manifest import Geometry
+from tokenmill.store.manifest import Geometry, cache_names
 
 Indices = NDArray[np.int64]
 
@@ -40,10 +40,8 @@ class Lane:
         self._cache_heads = np.arange(geometry.heads, self._token_vectors)
         head = np.arange(geometry.heads)
         self._return_offsets = head % fold * self.heads + head // fold
-        self.cache_inputs = [
-            f"{name}.{kind}.{layer}" for layer in range(geometry.layers) for kind in ("key", "value")
-        ]
-        self.cache_outputs = [f"{cache}.present" for cache in self.cache_inputs]
+        self.cache_inputs = cache_names(f"{name}.past", geometry)
+        self.cache_outputs = cache_names(f"{name}.present", geometry)
 
     def slots(self, tokens: int) -> int:
         return (tokens * self.fold + 1) // 2 * 2

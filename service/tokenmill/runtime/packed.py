@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tokenmill.runtime.cache import page_tokens
 from tokenmill.runtime.cuda import open_cache
 from tokenmill.runtime.decoder import Limits, Logits, Placement, Span
+from tokenmill.runtime.in_place import InPlaceDecoder
 from tokenmill.runtime.lanes import Lane, lanes_of
 from tokenmill.runtime.session import open_session
 
@@ -16,7 +17,7 @@ LONGEST_SPAN = 512
 LONGEST_SIDE_SPAN = 16
 
 
-class PackedDecoder:
+class PackedDecoder(InPlaceDecoder):
     def __init__(self, placement: Placement) -> None:
         geometry = placement.geometry
         self._lanes = prefill, decode = lanes_of(geometry)
@@ -33,7 +34,6 @@ class PackedDecoder:
             context=min(placement.context, self._cache.shape[3] - spare),
             span=LONGEST_SPAN,
             side_span=LONGEST_SIDE_SPAN,
-            padded=False,
             repeatable=placement.repeatable,
             token_bytes=geometry.token_bytes,
             row_slack=decode.slots(LONGEST_SIDE_SPAN) + page,  # Guesses, spare slots, the rest of a page.
@@ -62,15 +62,6 @@ class PackedDecoder:
         )
         self._session.run_with_iobinding(self._binding)
         return logits
-
-    def copy(self, source: int, target: int, start: int, end: int) -> None:
-        self._cache.copy(source, target, start, end)
-
-    def truncate(self, row: int, length: int) -> None:
-        self._cache.release(row, length)
-
-    def read(self, row: int, length: int) -> Sequence[NDArray[np.floating]]:
-        return self._cache.read(row, length)
 
     def _route(self, spans: Sequence[Span], offsets: list[int]) -> dict[str, np.ndarray]:
         """Binds each lane to its cache rows, and gives the inputs that lead the tokens through it."""

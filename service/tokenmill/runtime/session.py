@@ -7,6 +7,8 @@ from typing import Literal
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when onnxruntime is imported.
 
+import numpy as np
+import onnx.parser
 import onnxruntime as ort
 
 from tokenmill.errors import ModelFolderError, TokenmillError
@@ -33,6 +35,9 @@ INSTALL_CUDA = (
 _HEAVY = ("MatMul", "Gemm", "Attention")
 # The first is slower than the two nodes it replaces. The others would change the verified arithmetic.
 _UNWANTED_FUSIONS = ["SkipLayerNormFusion", "MatMulScaleFusion", "DynamicQuantizeMatMulFusion"]
+
+_INT8_PROBE = """<ir_version: 10, opset_import: ["": 21]>
+probe (uint8[rows, 2] a) => (int32[rows, 1] y) <int8[2, 1] b = {127, 127}> { y = MatMulInteger(a, b) }"""
 
 _threads: int | None = None
 
@@ -62,6 +67,18 @@ def choose_provider(asked: str) -> Provider:
     return "cuda"
 
 
+@cache
+def int8_saturates() -> bool:
+    """Without VNNI, x86's fast int8 kernel adds pairs of products in 16 bits, and is silently wrong."""
+    use_threads(None)
+    options = ort.SessionOptions()
+    options.use_per_session_threads = False
+    graph = onnx.parser.parse_model(_INT8_PROBE).SerializeToString()
+    session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    largest = ({"a": np.full((rows, 2), 255, np.uint8)} for rows in (1, 8))
+    return any((session.run(None, inputs)[0] != 2 * 255 * 127).any() for inputs in largest)
+
+
 def open_session(graph: Path, provider: Provider = "cpu") -> ort.InferenceSession:
     use_threads(None)
     options = ort.SessionOptions()
@@ -69,8 +86,8 @@ def open_session(graph: Path, provider: Provider = "cpu") -> ort.InferenceSessio
     options.enable_mem_pattern = False  # It keeps a plan per input shape, and shapes rarely repeat.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.log_severity_level = 4  # Errors are raised as well as logged.
-    # Without VNNI, x86's int8 kernel saturates and is silently wrong. This picks an exact one there.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    # The exact kernel is half as fast, so it is only for CPUs that need it.
+    options.add_session_config_entry("session.x64quantprecision", str(int(int8_saturates())))
     options.add_session_config_entry("session.record_ep_graph_assignment_info", str(int(provider == "cuda")))
     providers = [_CUDA] if provider == "cuda" else ["CPUExecutionProvider"]
     try:

@@ -56,6 +56,11 @@ class Geometry(Record):
         return 2 * self.layers * self.kv_heads * self.vector_bytes
 
 
+def cache_names(prefix: str, geometry: Geometry) -> list[str]:
+    """What graphs call their cache tensors."""
+    return [f"{prefix}.{layer}.{kind}" for layer in range(geometry.layers) for kind in ("key", "value")]
+
+
 class GenerationDefaults(Record):
     stop_token_ids: list[int]
     temperature: float = 1.0

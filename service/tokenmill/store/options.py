@@ -49,8 +49,8 @@ class ExportOptions(Record):
             )
         if self.guess_length is not None and not (blocks and 1 <= self.guess_length <= 64):
             raise InvalidRequestError("guess_length", "is from 1 to 64, and only for the blocks layout.")
-        if self.max_context is not None and self.max_context < 16:
-            raise InvalidRequestError("max_context", f"is {self.max_context}, but the least is 16.")
+        if self.max_context is not None and self.max_context < (least := 16 + (self.guess_length or 0)):
+            raise InvalidRequestError("max_context", f"is {self.max_context}, but the least is {least}.")
         _check_overrides(self.config_overrides)
         defaults = {
             "layout": layout,

@@ -26,9 +26,9 @@ _SAMPLING = ("seen_tokens", "repetition_penalty", "temperature", "top_p")
 
 
 class _Step(Step):
-    def __init__(self, model: Any, layers: nn.ModuleList) -> None:
+    def __init__(self, model: Any, layers: nn.ModuleList, dtype: torch.dtype) -> None:
         super().__init__(model)
-        self._layers = list(layers)
+        self._layers, self._dtype = list(layers), dtype
 
     def forward(
         self, ids: Tensor, positions: Tensor, mask: Tensor, sampling: list[Tensor], history: list[Tensor]
@@ -36,7 +36,7 @@ class _Step(Step):
         news: list[Tensor] = []
 
         def attention(layer: Attending) -> Tensor:
-            fresh = [tensor.transpose(1, 2).to(self.cache_dtype) for tensor in (layer.key, layer.value)]
+            fresh = [tensor.transpose(1, 2).to(self._dtype) for tensor in (layer.key, layer.value)]
             olds = history[len(news) : len(news) + 2]
             news.extend(fresh)
             whole = [torch.cat(pair, dim=1) for pair in zip(olds, fresh, strict=True)] if history else fresh
@@ -68,8 +68,7 @@ def build(checkpoint: Checkpoint, options: ExportOptions, context: int) -> Graph
     layers = next((m for m in modules if isinstance(m, nn.ModuleList) and len(m) == geometry.layers), None)
     if layers is None or any(map(is_experts, modules)):
         raise ExportError("The blocks layout needs a plain stack of layers of fixed shapes, with no experts.")
-    step = _Step(checkpoint.model, layers)
-    step.cache_dtype = cache_dtype(geometry)
+    step = _Step(checkpoint.model, layers, cache_dtype(geometry))
     files = {}
     for prefix, tokens, past in (("block", context, 0), ("block_cache", guesses, context)):
         model = trace(checkpoint, step, _signature(geometry, tokens, past), context, options.opset)
