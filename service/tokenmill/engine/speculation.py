@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 # A step costs about as much as this many tokens, mostly to read the weights, plus the tokens in it.
 _STEP_OVERHEAD = 8
+# Attention pads every decoding row to the longest. Past about this many tokens in all, that starts to show.
+_PADDED_TOKENS = 96
 
 
 class Speculator:
@@ -23,10 +25,11 @@ class Speculator:
     def guess(self, decoding: list[Generation], step_tokens: int) -> dict[Sequence, list[int]]:
         """A guess costs one token's work, and if right saves one token's share of a step."""
         threshold = 0 if self._limits.padded else step_tokens / (step_tokens + _STEP_OVERHEAD)
+        longest = min(self._limits.side_span, max(4, _PADDED_TOKENS // max(len(decoding), 1)))
         guesses: dict[Sequence, list[int]] = {}
         unanswered: dict[Sequence, int] = {}
         for generation in decoding:
-            sequence, most = generation.sequence, min(self._limits.side_span, generation.remaining) - 1
+            sequence, most = generation.sequence, min(longest, generation.remaining) - 1
             if most > 0:
                 forced = generation.grammar.forced()[:most] if generation.grammar else []
                 guesses[sequence] = forced or self._look_up(sequence, most, threshold)

@@ -1,5 +1,6 @@
 """The export's child process: reads a job from its input, and writes progress lines to its output."""
 
+import gc
 import logging
 import os
 import shutil
@@ -46,6 +47,7 @@ def main() -> int:
 
 
 def _run(job: ChildJob, report: Callable[[Progress], None]) -> None:
+    gc.set_threshold(200_000, 50, 50)  # A trace makes millions of objects that live on.
     import torch
     import transformers
 

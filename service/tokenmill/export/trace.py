@@ -17,8 +17,6 @@ from unittest.mock import patch
 
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-from onnxscript import optimizer
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -28,6 +26,7 @@ from tokenmill.export.experts import is_experts, traced_experts
 from tokenmill.export.graph import PLACEHOLDER
 from tokenmill.export.old_opsets import TORCH_OPSET
 from tokenmill.export.placeholders import linear
+from tokenmill.export.simplify import simplify
 
 # Attention features that no layout has, and that would otherwise be silently left out.
 _UNSUPPORTED = {"s_aux": "attention sinks", "alibi": "ALiBi", "position_bias": "a position bias"}
@@ -93,8 +92,7 @@ def trace(checkpoint: Checkpoint, step: Step, signature: Signature, context: int
                 f"A {checkpoint.config.model_type!r} model cannot be traced: {reason}.{report}"
             ) from error
     assert program is not None
-    ClearMetadataAndDocStringPass()(program.model)  # Stack traces, with the paths of this machine.
-    optimizer.optimize_ir(program.model)
+    simplify(program.model)
     return program.model
 
 

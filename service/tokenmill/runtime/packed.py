@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tokenmill.runtime.cache import page_tokens
 from tokenmill.runtime.cuda import open_cache
 from tokenmill.runtime.decoder import Limits, Logits, Placement, Span
+from tokenmill.runtime.huge_pages import on_huge_pages
 from tokenmill.runtime.in_place import InPlaceDecoder
 from tokenmill.runtime.lanes import Lane, lanes_of
 from tokenmill.runtime.session import open_session
@@ -21,7 +22,8 @@ class PackedDecoder(InPlaceDecoder):
     def __init__(self, placement: Placement) -> None:
         geometry = placement.geometry
         self._lanes = prefill, decode = lanes_of(geometry)
-        self._session = open_session(placement.graph, placement.provider)
+        with on_huge_pages():
+            self._session = open_session(placement.graph, placement.provider)
         self._binding = self._session.io_binding()
         # The operator wants room for the step's widest span after every row's last token.
         spare = max(prefill.slots(LONGEST_SPAN), decode.slots(LONGEST_SIDE_SPAN))
