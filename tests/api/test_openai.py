@@ -12,11 +12,17 @@ from tests.server import Server, events_of
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {
     "type": "object",
-    "properties": {"size": {"enum": ["small", "large"]}, "tags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 3}},
+    "properties": {
+        "size": {"enum": ["small", "large"]},
+        "tags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 3},
+    },
     "required": ["size", "tags"],
     "additionalProperties": False,
 }
-TOOLS = [{"type": "function", "function": {"name": "order", "parameters": SCHEMA}}, {"type": "function", "function": {"name": "wait"}}]
+TOOLS = [
+    {"type": "function", "function": {"name": "order", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "wait"}},
+]
 
 
 @pytest.fixture
@@ -44,9 +50,18 @@ def test_models_are_listed(client):
 
 
 def test_a_streamed_chat_equals_the_whole_one(client):
-    options = {"model": "tiny", "messages": HELLO, "max_completion_tokens": 40, "seed": 3, "n": 3, "logprobs": True}
+    options = {
+        "model": "tiny",
+        "messages": HELLO,
+        "max_completion_tokens": 40,
+        "seed": 3,
+        "n": 3,
+        "logprobs": True,
+    }
     whole = client.chat.completions.create(**options)
-    *chunks, last = client.chat.completions.create(**options, stream=True, stream_options={"include_usage": True})
+    *chunks, last = client.chat.completions.create(
+        **options, stream=True, stream_options={"include_usage": True}
+    )
     for choice in whole.choices:
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert own[0].delta.role == "assistant"
@@ -65,7 +80,9 @@ def test_prompts_come_as_text_ids_or_lists_of_either(server):
     assert text_of(server.complete(ids[0], temperature=0)) == expected[0]
     for prompts in (texts, ids):
         reply = server.complete(prompts, temperature=0, n=2)
-        assert [choice["text"] for choice in reply["choices"]] == [text for text in expected for _ in range(2)]
+        assert [choice["text"] for choice in reply["choices"]] == [
+            text for text in expected for _ in range(2)
+        ]
         assert reply["usage"]["prompt_tokens"] == sum(map(len, ids))
     assert server.post("/detokenize", tokens=ids[0]).json() == {"prompt": texts[0]}
 
@@ -79,7 +96,10 @@ def test_more_choices_than_rows_run_in_waves(server):
 def test_echo_scores_the_prompt_as_transformers_does(exported, model, tmp_path):
     prompt = "The 🦜 sat on the window."
     ids = tiny.byte_level_tokenizer().encode(prompt)
-    expected = [row[id] - math.log(sum(map(math.exp, row))) for row, id in zip(tiny.logits_of(model, ids), ids[1:], strict=False)]
+    expected = [
+        row[id] - math.log(sum(map(math.exp, row)))
+        for row, id in zip(tiny.logits_of(model, ids), ids[1:], strict=False)
+    ]
     with Server(tmp_path, exported(precision="fp32")) as server:
         for _ in ("cold", "cached"):
             (choice,) = server.complete(prompt, echo=True, logprobs=1, max_tokens=0)["choices"]
@@ -91,19 +111,27 @@ def test_echo_scores_the_prompt_as_transformers_does(exported, model, tmp_path):
 
 def test_logprobs_are_the_models_own_whatever_the_sampling(server):
     plain, sharp = (
-        chat(server, max_tokens=1, logprobs=True, top_logprobs=20, **options)["choices"][0]["logprobs"]["content"][0]
+        chat(server, max_tokens=1, logprobs=True, top_logprobs=20, **options)["choices"][0]["logprobs"][
+            "content"
+        ][0]
         for options in ({}, {"temperature": 0.01, "top_p": 0.3, "logit_bias": {"40": 100}})
     )
     assert plain["top_logprobs"] == sharp["top_logprobs"]
     assert len(plain["top_logprobs"]) == 20
-    assert sharp["bytes"] == list(sharp["token"].encode()) == list(tiny.byte_level_tokenizer().decode([40]).encode())
+    assert (
+        sharp["bytes"]
+        == list(sharp["token"].encode())
+        == list(tiny.byte_level_tokenizer().decode([40]).encode())
+    )
 
 
 def test_a_stop_string_is_never_sent(server):
     options = {"seed": 1, "max_tokens": 60, "ignore_eos": True}
     whole = text_of(server.complete(**options))
     stop = re.search(r"(?<=.{12})[ -~]{5}", whole, re.DOTALL)[0]
-    chunks = events_of(server.post("/v1/completions", prompt="Once upon a time", stop=stop, stream=True, **options))
+    chunks = events_of(
+        server.post("/v1/completions", prompt="Once upon a time", stop=stop, stream=True, **options)
+    )
     assert "".join(map(text_of, chunks)) == whole.partition(stop)[0]
     assert chunks[-1]["choices"][0]["finish_reason"] == "stop"
 
@@ -131,10 +159,22 @@ def test_a_chat_with_no_limit_runs_to_the_end_of_the_context_and_never_leaves_th
 def test_the_forms_that_real_clients_send(server):
     plain = chat(server, messages=[{"role": "system", "content": "Be brief"}, *HELLO], seed=1, max_tokens=9)
     parts = [{"role": "developer", "content": [{"type": "text", "text": "Be brief"}]}, *HELLO]
-    extras = {"stop": None, "user": "u", "n": 1, "tools": None, "response_format": {"type": "text"}, "logit_bias": {}}
-    assert chat(server, messages=parts, seed=1, max_completion_tokens=9, **extras)["choices"] == plain["choices"]
+    extras = {
+        "stop": None,
+        "user": "u",
+        "n": 1,
+        "tools": None,
+        "response_format": {"type": "text"},
+        "logit_bias": {},
+    }
+    assert (
+        chat(server, messages=parts, seed=1, max_completion_tokens=9, **extras)["choices"] == plain["choices"]
+    )
     body = json.dumps({"prompt": "é", "seed": 1}, ensure_ascii=False)
-    replies = [server.http.post("/v1/completions", content=body.encode(code)).json() for code in ("utf-8", "utf-8-sig")]
+    replies = [
+        server.http.post("/v1/completions", content=body.encode(code)).json()
+        for code in ("utf-8", "utf-8-sig")
+    ]
     assert replies[0]["choices"] == replies[1]["choices"]
 
 
@@ -166,7 +206,11 @@ def test_the_final_message_can_be_continued(server):
         ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex", "cannot be enforced"),
         ({"structured_outputs": {"regex": "a" * 200_000}}, "structured_outputs.regex", "limit is 100000"),
         ({"structured_outputs": {"grammar": "start: x"}}, "structured_outputs.grammar", "cannot be enforced"),
-        ({"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, "structured_outputs.json", "uniqueItems"),
+        (
+            {"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}},
+            "structured_outputs.json",
+            "uniqueItems",
+        ),
         ({"structured_outputs": {"choice": ["a"]}, "stop": "a"}, "stop", "grammar"),
     ],
 )
@@ -183,7 +227,11 @@ def test_structured_replies_always_validate(server, seed):
     (choice,) = chat(server, response_format=format, seed=seed, logit_bias=spaces)["choices"]
     jsonschema.validate(json.loads(choice["message"]["content"]), SCHEMA)
     assert choice["finish_reason"] == "stop"
-    for constraint in ({"regex": "(yes|nö)"}, {"choice": ["yes", "nö"]}, {"grammar": 'root ::= "yes" | "nö"'}):
+    for constraint in (
+        {"regex": "(yes|nö)"},
+        {"choice": ["yes", "nö"]},
+        {"grammar": 'root ::= "yes" | "nö"'},
+    ):
         assert text_of(server.complete(structured_outputs=constraint, seed=seed)) in ("yes", "nö")
 
 
@@ -201,7 +249,9 @@ def test_required_calls_work_on_any_model_and_stream_the_same(client, choice, se
     (whole,) = client.chat.completions.create(**options).choices
     with client.chat.completions.stream(**options) as stream:
         (streamed,) = stream.get_final_completion().choices
-    calls, streamed_calls = ([(c.function.name, c.function.arguments) for c in one.message.tool_calls] for one in (whole, streamed))
+    calls, streamed_calls = (
+        [(c.function.name, c.function.arguments) for c in one.message.tool_calls] for one in (whole, streamed)
+    )
     assert (whole.finish_reason, whole.message.content, calls) == ("tool_calls", None, streamed_calls)
     assert choice == "required" or calls == [("wait", "{}")]
     for name, arguments in calls:

@@ -33,14 +33,18 @@ LONG = {"prompt": "Once", "max_tokens": 2000, "ignore_eos": True}
 
 @pytest.fixture
 def controlled(exported, tmp_path):
-    return lambda *flags: Server(tmp_path, exported(), *flags, command=[sys.executable, "-c", CONTROLLED, str(tmp_path)])
+    return lambda *flags: Server(
+        tmp_path, exported(), *flags, command=[sys.executable, "-c", CONTROLLED, str(tmp_path)]
+    )
 
 
 @contextmanager
 def raw_request(server, body, headers=""):
     url, content = httpx.URL(server.url), json.dumps(body)
     with socket.create_connection((url.host, url.port)) as connection:
-        connection.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\n{headers}Content-Length: {len(content)}\r\n\r\n{content}".encode())
+        connection.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\n{headers}Content-Length: {len(content)}\r\n\r\n{content}".encode()
+        )
         yield connection
 
 
@@ -130,47 +134,90 @@ def test_oversized_requests_are_refused(server):
 
 
 def test_keys_guard_every_route_and_separate_the_cache(exported, tmp_path):
-    with Server(tmp_path, exported(), "--cors-origin", "https://app.example", env={"TOKENMILL_API_KEY": "one,two\n"}) as server:
+    with Server(
+        tmp_path, exported(), "--cors-origin", "https://app.example", env={"TOKENMILL_API_KEY": "one,two\n"}
+    ) as server:
         paths = server.http.get("/openapi.json").json()["paths"]
-        statuses = {(method, path): server.http.request(method, path).status_code for path in paths for method in paths[path]}
-        assert {path for (_, path), status in statuses.items() if status != 401} == {"/health", "/ready", "/metrics"}
+        statuses = {
+            (method, path): server.http.request(method, path).status_code
+            for path in paths
+            for method in paths[path]
+        }
+        assert {path for (_, path), status in statuses.items() if status != 401} == {
+            "/health",
+            "/ready",
+            "/metrics",
+        }
         assert server.http.get("/unknown", headers={"x-api-key": "on"}).status_code == 401
 
         def cached(headers):
             reply = server.http.post("/v1/completions", json={"prompt": [5] * 40}, headers=headers).json()
             return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
-        assert [cached(key) for key in ({"x-api-key": "one"}, {"x-api-key": "two"}, {"authorization": "Bearer one"})] == [0, 0, 39]
+        assert [
+            cached(key)
+            for key in ({"x-api-key": "one"}, {"x-api-key": "two"}, {"authorization": "Bearer one"})
+        ] == [0, 0, 39]
         preflight = {"origin": "https://app.example", "access-control-request-method": "POST"}
-        assert server.http.options("/v1/completions", headers=preflight).headers["access-control-allow-origin"] == "https://app.example"
+        assert (
+            server.http.options("/v1/completions", headers=preflight).headers["access-control-allow-origin"]
+            == "https://app.example"
+        )
 
 
 def test_cors_is_off_by_default(server):
-    assert "access-control-allow-origin" not in server.http.get("/v1/models", headers={"origin": "https://a.example"}).headers
+    assert (
+        "access-control-allow-origin"
+        not in server.http.get("/v1/models", headers={"origin": "https://a.example"}).headers
+    )
 
 
 def test_logs_carry_the_request_id_and_no_prompt(server):
-    response = server.http.post("/v1/completions", json={"prompt": "A secret"}, headers={"x-request-id": "abc-1"})
+    response = server.http.post(
+        "/v1/completions", json={"prompt": "A secret"}, headers={"x-request-id": "abc-1"}
+    )
     assert response.headers["x-request-id"] == "abc-1"
     line = eventually(lambda: [line for line in server.log.splitlines() if "abc-1" in line])[0]
-    assert json.loads(line).items() >= {"request_id": "abc-1", "path": "/v1/completions", "status": 200}.items()
+    assert (
+        json.loads(line).items() >= {"request_id": "abc-1", "path": "/v1/completions", "status": 200}.items()
+    )
     assert "A secret" not in server.log
     assert len(server.http.get("/ready", headers={"x-request-id": 'a" b'}).headers["x-request-id"]) == 32
 
 
 def test_metrics_count_what_was_done(server):
-    names = ["prompt_tokens_total", "generation_tokens_total", "prefix_cache_hits_total", "time_to_first_token_seconds_count"]
+    names = [
+        "prompt_tokens_total",
+        "generation_tokens_total",
+        "prefix_cache_hits_total",
+        "time_to_first_token_seconds_count",
+    ]
     server.wait_until_idle()
     before = [server.metric(name) for name in names]
     for _ in range(2):
         server.complete([77] * 30, max_tokens=5, ignore_eos=True)
-    assert [server.metric(name) - earlier for name, earlier in zip(names, before, strict=True)] == [60, 10, 29, 2]
+    assert [server.metric(name) - earlier for name, earlier in zip(names, before, strict=True)] == [
+        60,
+        10,
+        29,
+        2,
+    ]
     assert server.metric("model_info", model_name="tiny", precision="int8", provider="cpu") == 1
 
 
 def test_both_shortcuts_can_be_turned_off_and_change_no_answer(server, exported, tmp_path):
-    options = {"prompt": [40, 41, 42] * 20, "max_tokens": 60, "temperature": 0, "logit_bias": {"40": 9, "41": 9}, "logprobs": 0}
+    options = {
+        "prompt": [40, 41, 42] * 20,
+        "max_tokens": 60,
+        "temperature": 0,
+        "logit_bias": {"40": 9, "41": 9},
+        "logprobs": 0,
+    }
     with Server(tmp_path, exported(), "--no-speculation", "--no-prefix-cache") as plain:
-        assert [plain.complete(**options)["choices"] for _ in range(2)] == [server.complete(**options)["choices"] for _ in range(2)]
-        assert plain.metric("prefix_cache_hits_total") == plain.metric("spec_decode_num_draft_tokens_total") == 0
+        assert [plain.complete(**options)["choices"] for _ in range(2)] == [
+            server.complete(**options)["choices"] for _ in range(2)
+        ]
+        assert (
+            plain.metric("prefix_cache_hits_total") == plain.metric("spec_decode_num_draft_tokens_total") == 0
+        )
         assert server.metric("spec_decode_num_accepted_tokens_total") > 0

@@ -27,7 +27,9 @@ def responses(server):
 
 
 def greedy(server, messages, tokens):
-    return chat(server, messages=messages, temperature=0, max_tokens=tokens)["choices"][0]["message"]["content"]
+    return chat(server, messages=messages, temperature=0, max_tokens=tokens)["choices"][0]["message"][
+        "content"
+    ]
 
 
 def test_anthropic_text(server, claude):
@@ -38,8 +40,15 @@ def test_anthropic_text(server, claude):
         streamed = stream.get_final_message()
     expected = greedy(server, [{"role": "system", "content": "Be brief"}, *HELLO], 20)
     for message in (whole, streamed):
-        assert (message.content[0].text, message.stop_reason, message.usage.output_tokens) == (expected, "max_tokens", 20)
-        assert message.usage.input_tokens + message.usage.cache_read_input_tokens == claude.count_tokens(**options).input_tokens
+        assert (message.content[0].text, message.stop_reason, message.usage.output_tokens) == (
+            expected,
+            "max_tokens",
+            20,
+        )
+        assert (
+            message.usage.input_tokens + message.usage.cache_read_input_tokens
+            == claude.count_tokens(**options).input_tokens
+        )
     stopped = claude.create(**limited, stop_sequences=[expected[5:9]])
     assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", expected[5:9])
     with pytest.raises(anthropic.BadRequestError, match="max_tokens"):
@@ -54,7 +63,11 @@ def test_anthropic_tool_loop(claude):
     jsonschema.validate(call.input, SCHEMA)
     assert message.stop_reason == "tool_use"
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "Ordered"}
-    history = [*HELLO, {"role": "assistant", "content": message.content}, {"role": "user", "content": [result]}]
+    history = [
+        *HELLO,
+        {"role": "assistant", "content": message.content},
+        {"role": "user", "content": [result]},
+    ]
     usage = claude.create(**options, messages=history).usage
     assert usage.cache_read_input_tokens > 50
 
@@ -63,7 +76,9 @@ def test_responses_text(server, responses):
     options = {"model": "tiny", "input": "Hello", "temperature": 0, "max_output_tokens": 20}
     whole, events = responses.create(**options), list(responses.create(**options, stream=True))
     deltas = [event.delta for event in events if event.type == "response.output_text.delta"]
-    assert whole.output_text == "".join(deltas) == events[-1].response.output_text == greedy(server, HELLO, 20)
+    assert (
+        whole.output_text == "".join(deltas) == events[-1].response.output_text == greedy(server, HELLO, 20)
+    )
     assert (whole.status, events[-1].type) == ("incomplete", "response.incomplete")
     assert [event.sequence_number for event in events] == list(range(len(events)))
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
@@ -72,12 +87,16 @@ def test_responses_text(server, responses):
 
 def test_responses_tool_loop_and_schema(responses):
     tools = [{"type": "function", "name": "order", "parameters": SCHEMA}]
-    with responses.stream(model="tiny", input=HELLO, tools=tools, tool_choice={"type": "function", "name": "order"}) as stream:
+    with responses.stream(
+        model="tiny", input=HELLO, tools=tools, tool_choice={"type": "function", "name": "order"}
+    ) as stream:
         (call,) = stream.get_final_response().output
     jsonschema.validate(json.loads(call.arguments), SCHEMA)
     history = [*HELLO, call, {"type": "function_call_output", "call_id": call.call_id, "output": "Ordered"}]
     format = {"type": "json_schema", "name": "x", "schema": SCHEMA}
-    jsonschema.validate(json.loads(responses.create(model="tiny", input=history, text={"format": format}).output_text), SCHEMA)
+    jsonschema.validate(
+        json.loads(responses.create(model="tiny", input=history, text={"format": format}).output_text), SCHEMA
+    )
 
 
 def test_inference_client(server):
@@ -85,14 +104,27 @@ def test_inference_client(server):
     expected = text_of(server.complete(prompt, temperature=0))
     assert client.text_generation(prompt, max_new_tokens=16) == expected
     assert "".join(client.text_generation(prompt, max_new_tokens=16, stream=True)) == expected
-    whole = client.text_generation(prompt, max_new_tokens=16, details=True, decoder_input_details=True, return_full_text=True, top_n_tokens=2)
+    whole = client.text_generation(
+        prompt,
+        max_new_tokens=16,
+        details=True,
+        decoder_input_details=True,
+        return_full_text=True,
+        top_n_tokens=2,
+    )
     assert whole.generated_text == prompt + expected
     assert "".join(token.text for token in whole.details.prefill) == prompt
-    assert (whole.details.finish_reason, len(whole.details.tokens), len(whole.details.top_tokens[0])) == ("length", 16, 2)
+    assert (whole.details.finish_reason, len(whole.details.tokens), len(whole.details.top_tokens[0])) == (
+        "length",
+        16,
+        2,
+    )
     assert client.text_generation(prompt, grammar={"type": "regex", "value": "[0-9]{3}"}).isdigit()
     with pytest.raises(ValidationError, match="typical_p"):
         client.text_generation(prompt, typical_p=0.5)
-    assert server.post("/generate", inputs=prompt, parameters={"max_new_tokens": 16}).json() == {"generated_text": expected}
+    assert server.post("/generate", inputs=prompt, parameters={"max_new_tokens": 16}).json() == {
+        "generated_text": expected
+    }
     assert server.http.get("/info").json()["max_total_tokens"] == 2048
 
 

@@ -20,7 +20,9 @@ def random_tasks(rng, count, longest):
     grammar = Grammar.compile(Constraint("", "regex", "(the window of [a-z]{2} ){3}"), tokenizer().byte_level)
     tasks = []
     for _ in range(count):
-        prompt = rng.choice(stems)[: rng.randint(1, longest)] + rng.choices(range(3, 300), k=rng.choice([0, 0, 5]))
+        prompt = rng.choice(stems)[: rng.randint(1, longest)] + rng.choices(
+            range(3, 300), k=rng.choice([0, 0, 5])
+        )
         sampling = Sampling(
             seed=rng.getrandbits(64),
             temperature=rng.choice([0, 0, 0.1, 0.8]),
@@ -34,7 +36,11 @@ def random_tasks(rng, count, longest):
         reporting = Reporting(logprobs=2, score_prompt=rng.random() < 0.15)
         stopping = Stopping(rng.randint(0, 40), 0, frozenset({2}), strings)
         repeated = tasks and rng.random() < 0.2
-        tasks.append(rng.choice(tasks) if repeated else Task(prompt, sampling, stopping, reporting, grammar if constrained else None))
+        tasks.append(
+            rng.choice(tasks)
+            if repeated
+            else Task(prompt, sampling, stopping, reporting, grammar if constrained else None)
+        )
     return tasks
 
 
@@ -44,7 +50,9 @@ def check_random_schedule(rng, decoder, draft, solo, longest):
     limits = (drafter or decoder).limits
     budget = CacheBudget(int(limits.row_bytes(longest + 45) * rng.choice([1, 1.3, 2, 50])))
     chunk = rng.choice([1, 7, 33, 256])
-    bench = Bench(drafter or decoder, budget, max(chunk, longest // 40), rng.random() < 0.8, rng.random() < 0.8, drafter)
+    bench = Bench(
+        drafter or decoder, budget, max(chunk, longest // 40), rng.random() < 0.8, rng.random() < 0.8, drafter
+    )
     sequences, cancelled = [], set()
     for task in tasks:
         sequences.append(bench.add(task, scope=rng.choice([None, None, "other"])))
@@ -75,7 +83,9 @@ def test_on_decoders_with_tight_limits(seed, limits):
 @pytest.mark.parametrize(("schedules", "longest"), [(40, 70), (6, 1100)])
 def test_on_the_real_graph(exported, schedules, longest):
     decoder, draft, solo = (tiny.decoder_of(exported()) for _ in range(3))
-    benches = [check_random_schedule(random.Random(seed), decoder, draft, solo, longest) for seed in range(schedules)]
+    benches = [
+        check_random_schedule(random.Random(seed), decoder, draft, solo, longest) for seed in range(schedules)
+    ]
     totals = [bench.worker.totals for bench in benches]
     assert sum(total.cached_tokens for total in totals) > 0
     assert 0 < sum(total.accepted_tokens for total in totals) < sum(total.guessed_tokens for total in totals)

@@ -31,7 +31,9 @@ def test_probabilities_equal_those_of_transformers(seed, temperature, top_k, top
         transformers.TopPLogitsWarper(top_p),
         transformers.MinPLogitsWarper(min_p),
     ]
-    expected = transformers.LogitsProcessorList(processors)(None, torch.tensor(logits[None]).double()).softmax(-1)
+    expected = transformers.LogitsProcessorList(processors)(
+        None, torch.tensor(logits[None]).double()
+    ).softmax(-1)
     options = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     tokens, weights = candidates(logits, logits.max(), options)
     found = np.zeros_like(logits)

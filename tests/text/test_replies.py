@@ -34,7 +34,11 @@ def parser_for(marks, prompt="", most_calls=9, response_template=None):
 @pytest.mark.parametrize(
     ("marks", "reply", "expected"),
     [
-        ("<tool_call>", f"Let me see.\n<tool_call>\n{BODY}\n</tool_call>\n<tool_call>{BODY}</tool_call>", [("text", "Let me see."), CALL, CALL]),
+        (
+            "<tool_call>",
+            f"Let me see.\n<tool_call>\n{BODY}\n</tool_call>\n<tool_call>{BODY}</tool_call>",
+            [("text", "Let me see."), CALL, CALL],
+        ),
         ("<tool_call>", '<tool_call>{"name": "weather", "arguments": {}}</tool_call>', [("weather", "{}")]),
         ("<tool_call>", "<tool_call>{broken</tool_call>", [("text", "{broken")]),
         ("<tool_call>", '<tool_call>{"name": "other"}</tool_call>', [("text", '{"name": "other"}')]),
@@ -65,10 +69,15 @@ def test_parallel_calls_can_be_turned_off():
 def test_a_checkpoints_own_response_template_is_used():
     calls = {"open": "((", "close": "))", "content": "json", "repeats": True}
     own = {"start_anchor": "BOT:", "fields": {"tool_calls": calls, "content": {"content": "text"}}}
-    assert parse(parser_for("", "BOT:", response_template=own), f"So (({BODY}))", [4]) == [("text", "So"), CALL]
+    assert parse(parser_for("", "BOT:", response_template=own), f"So (({BODY}))", [4]) == [
+        ("text", "So"),
+        CALL,
+    ]
 
 
-@given(st.lists(st.dictionaries(st.text('a}"\n'), st.text('}{\n') | st.just({})), min_size=1, max_size=3), CUTS)
+@given(
+    st.lists(st.dictionaries(st.text('a}"\n'), st.text("}{\n") | st.just({})), min_size=1, max_size=3), CUTS
+)
 def test_forced_calls_stream_their_exact_arguments(calls, cuts):
     reply = "\n".join(json.dumps({"name": "f", "arguments": arguments}) for arguments in calls)
     assert parse(ForcedCallParser(), reply, cuts) == [("f", json.dumps(arguments)) for arguments in calls]

@@ -19,7 +19,9 @@ from tokenmill.text.tokenizer import Tokenizer
 
 def sentencepiece():
     pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]
-    model = models.BPE({piece: id for id, piece in enumerate(pieces)}, [("▁", "a"), ("▁", "b")], byte_fallback=True)
+    model = models.BPE(
+        {piece: id for id, piece in enumerate(pieces)}, [("▁", "a"), ("▁", "b")], byte_fallback=True
+    )
     backend = tokenizers.Tokenizer(model)
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
@@ -34,7 +36,10 @@ def sentencepiece():
 def test_streamed_pieces_join_to_the_text(tokenizer, prompt, reply):
     head, tokens = tokenizer.encode(f"{prompt}\n"), tokenizer.encode(f"{prompt}\n{reply}")
     detokenizer = Detokenizer(tokenizer, head)
-    assert "".join(detokenizer.add(token) for token in tokens[len(head) :]) == reply or tokens[: len(head)] != head
+    assert (
+        "".join(detokenizer.add(token) for token in tokens[len(head) :]) == reply
+        or tokens[: len(head)] != head
+    )
 
 
 def test_special_tokens_have_no_text_unless_shown():
@@ -60,7 +65,10 @@ def test_a_template_renders_as_transformers_renders_it():
         "{% if m.role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
         "{% generation %}{{ m | tojson }}{% endgeneration %}{% endfor %}"
     )
-    template, messages = ChatTemplate(source, {"eos_token": "<|im_end|>"}), [{"role": "user", "content": "<é>"}]
+    template, messages = (
+        ChatTemplate(source, {"eos_token": "<|im_end|>"}),
+        [{"role": "user", "content": "<é>"}],
+    )
     expected = tiny.byte_level_tokenizer().apply_chat_template(messages, chat_template=source, tokenize=False)
     assert template.render(Chat(messages)) == expected
     with pytest.raises(InvalidRequestError, match="No system role"):

@@ -68,7 +68,9 @@ class Signature:
     outputs: Sequence[str]
 
 
-def trace(checkpoint: Checkpoint, step: Step, signature: Signature, context: int, opset: int | None) -> ir.Model:
+def trace(
+    checkpoint: Checkpoint, step: Step, signature: Signature, context: int, opset: int | None
+) -> ir.Model:
     export = partial(
         torch.onnx.export,
         step.eval(),

@@ -59,7 +59,15 @@ class Model:
         context = min(context, card.geometry.context)
         device_bytes = self.settings.kv_cache_mb and self.settings.kv_cache_mb << 20
         placement = Placement(
-            card.graph, card.geometry, rows, context, self.provider, device_bytes, repeatable, card.precision == "fp32")
+            card.graph,
+            card.geometry,
+            rows,
+            context,
+            self.provider,
+            device_bytes,
+            repeatable,
+            card.precision == "fp32",
+        )
         return DECODERS[card.layout](placement)
 
     def _drafter(self, target: Decoder, card: Card) -> DraftModel:

@@ -33,7 +33,9 @@ class Tokenizer:
 
     def bytes_of(self, id: int) -> bytes:
         """A token may hold only part of a character."""
-        return self.special[id].encode() if id in self.special else self.byte_level.decode_bytes([id])
+        if id in self.special:
+            return self.special[id].encode()
+        return self.byte_level.decode_bytes([id]) or b"\xff"  # llguidance keeps that byte for itself.
 
     def label_of(self, id: int) -> str:
         """A token's text or, in OpenAI's spelling, its bytes."""

@@ -1,0 +1,35 @@
+import pytest
+
+from tests.export.test_architectures import TOKENS, kl
+from tests.server import Server
+from tests.tiny import logits_of
+from tokenmill.errors import ModelFolderError
+from tokenmill.runtime.decoder import Placement, Span
+from tokenmill.runtime.layouts import DECODERS
+from tokenmill.runtime.session import choose_provider, open_session
+from tokenmill.store.card import own_card
+
+pytestmark = pytest.mark.skipif(
+    choose_provider("auto") != "cuda", reason="It needs a GPU and onnxruntime-gpu."
+)
+
+
+@pytest.mark.parametrize("layout", ["packed", "static", "dynamic"])
+def test_ragged_rows_and_copied_prefixes(exported, model, layout):
+    card, expected = own_card(exported(precision="fp16", layout=layout)), logits_of(model, TOKENS)
+    decoder = DECODERS[layout](Placement(card.graph, card.geometry, 4, 200, "cuda", exact=False))
+    assert kl(expected[:60], decoder.run([Span(2, 0, TOKENS[:60], 60)])) < 1e-3
+    decoder.copy(2, 0, 0, 30)
+    found = decoder.run([Span(0, 30, TOKENS[30:33], 3), Span(2, 60, TOKENS[60:61], 1)])
+    assert kl(expected[[30, 31, 32, 60]], found) < 1e-3
+
+
+def test_int8_is_refused(exported):
+    with pytest.raises(ModelFolderError, match="CUDA cannot run"):
+        open_session(exported(precision="int8") / "model.onnx", "cuda")
+
+
+def test_a_checkpoint_is_served_in_fp16(checkpoint, tmp_path):
+    with Server(tmp_path, checkpoint) as server:
+        assert server.complete(ignore_eos=True)["usage"]["completion_tokens"] == 16
+        assert server.metric("model_info", provider="cuda", precision="fp16") == 1
