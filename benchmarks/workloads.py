@@ -46,7 +46,10 @@ class Workloads:
     def texts(self):
         prose = " ".join(" ".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))).split())
         code = "\n".join(map(inspect.getsource, _MODULES))
-        return [self._tokenizer.encode(text).ids for text in (prose, code)]
+        return [self.encode(prose), self.encode(code)]
+
+    def encode(self, text):
+        return self._tokenizer.encode(text).ids
 
     def passage(self, rng, length):
         tokens = rng.choice(self.texts)

@@ -50,6 +50,10 @@ class Access:
             raise HTTPException(403, "Without --admin-key, this route is closed to pages of other origins.")
 
 
+def split_keys(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
 class RequireKey:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 
 def _keys(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
-    keys = tuple(key for text in given for key in text.replace(",", " ").split())
+    from tokenmill.api.access import split_keys
+
+    keys = split_keys(" ".join(given))
     if given and not keys:
         raise click.BadParameter("is empty.")
     return keys

@@ -1,0 +1,64 @@
+"""The same app as replicas on Ray Serve: `serve run tokenmill.ray_serve:application model=MODEL`."""
+
+import asyncio
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from tokenmill.api.access import Access, split_keys
+from tokenmill.api.app import create_app
+from tokenmill.serving.jobs import Jobs
+from tokenmill.serving.locate import locate
+from tokenmill.serving.service import Service
+from tokenmill.serving.settings import Settings
+from tokenmill.store.folders import Store, default_root
+from tokenmill.store.recipe import ExportRequest
+
+# Sends requests with one X-Session-Id to one replica, which holds their prefix.
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+
+
+class Arguments(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    model: str
+    replicas: int = 2
+    threads: int = 2  # Also the CPUs that Ray reserves for each replica.
+    models_dir: Path | None = None
+    settings: Settings = Settings()
+
+
+class _Replica:
+    async def __init__(self, arguments: Arguments) -> None:  # type: ignore[misc]
+        self._service = service = Service(replace(arguments.settings, threads=arguments.threads))
+        self._store = store = Store(arguments.models_dir or default_root())
+        exporter = service.exporter(lambda progress: print(progress.stage))
+        card = await asyncio.to_thread(locate, ExportRequest(arguments.model), store, exporter)
+        await asyncio.to_thread(service.load, card, (arguments.model,))
+
+    def __serve_build_asgi_app__(self) -> Any:
+        # With no admin key and not on loopback, the routes that would change only one replica are closed.
+        access = Access(host="", api_keys=split_keys(os.environ.get("TOKENMILL_API_KEY", "")))
+        return create_app(self._service, Jobs(self._service, self._store), access)
+
+    def check_health(self) -> None:
+        if not self._service.alive:
+            raise RuntimeError("The engine has stopped.")
+
+
+def application(arguments: Arguments) -> Any:
+    deployment = serve.deployment(
+        serve.ingress()(_Replica),
+        name="tokenmill",
+        num_replicas=arguments.replicas,
+        # Ray's default of 5 would leave the batch almost empty. Past this, the replica itself says 429.
+        max_ongoing_requests=2 * (arguments.settings.max_batch + arguments.settings.max_queue),
+        ray_actor_options={"num_cpus": arguments.threads},
+        request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+    )
+    return deployment.bind(arguments)
