@@ -1,10 +1,14 @@
 """Two replicas on a local Ray cluster: checks affinity and cancellation, then kills one under load.
 
-python -m benchmarks.ray_failover MODEL      (needs the `ray` extra)
+unshare -rn sh -c 'ip link set lo up && python -m benchmarks.ray_failover FOLDER'
+
+It needs the `ray` extra, and a network of loopback alone: Ray listens on every interface, and asks the
+clouds' metadata addresses where it is even with its usage reporting off.
 """
 
 import asyncio
 import os
+import socket
 import sys
 import time
 from collections import Counter
@@ -83,6 +87,8 @@ async def main():
 
 
 if __name__ == "__main__":
+    if any(not name.startswith(("lo", "sit", "tunl")) for _, name in socket.if_nameindex()):
+        sys.exit(__doc__)
     ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
     serve.start(http_options={"host": "127.0.0.1", "port": PORT})
     serve.run(application(Arguments(model=sys.argv[1], threads=1)))
