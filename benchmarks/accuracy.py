@@ -24,7 +24,8 @@ import sys, numpy, torch
 from optimum.intel import OVModelForCausalLM
 model = OVModelForCausalLM.from_pretrained(sys.argv[1])
 ids = torch.tensor(numpy.load(sys.argv[2]))[:, None]
-numpy.save(sys.argv[2], [model(input_ids=row, attention_mask=torch.ones_like(row)).logits[0].numpy() for row in ids])
+logits = [model(input_ids=row, attention_mask=torch.ones_like(row)).logits[0].numpy() for row in ids]
+numpy.save(sys.argv[2], logits)
 """
 
 

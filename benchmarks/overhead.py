@@ -27,7 +27,8 @@ def outside_the_model(url, workload):
     before = [metric(url, name) for name in names]
     timings = measure(url, workload)
     seconds, steps = (metric(url, name) - earlier for name, earlier in zip(names, before, strict=True))
-    return f"{timings.throughput:.0f} tokens/s in {steps:.0f} steps, {1 - seconds / timings.seconds:.1%} outside the model"
+    share = 1 - seconds / timings.seconds
+    return f"{timings.throughput:.0f} tokens/s in {steps:.0f} steps, {share:.1%} outside the model"
 
 
 async def stall(url, workloads):
@@ -38,7 +39,7 @@ async def stall(url, workloads):
     await send(url, Workload(1, [{"prompt": workloads.passage(rng, 4000), "max_tokens": 1, **SAMPLED}]))
     gaps = (await streaming).between_tokens
     usual = median(gaps[:50])
-    return f"a step takes {1000 * usual:.1f} ms, and the longest beside the prefill {max(gaps) / usual:.1f} times that"
+    return f"a step takes {1000 * usual:.1f} ms, and at most {max(gaps) / usual:.1f} times that"
 
 
 def main():

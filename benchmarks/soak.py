@@ -31,7 +31,7 @@ MALFORMED = [
     b"[" * 999,
     b'{"prompt": "\\ud800"}',
 ]
-WORDS = "a mill turns slowly while the river runs past seven old houses and one new bridge".split()
+TEXT = "a mill turns slowly while the river runs past seven old houses and one new bridge"
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Soak:
             manner = rng.choices(
                 ["plain", "stream", "hang-up", "slow", "malformed"], [4, 4, rude, rude, rude]
             )[0]
-            prompt = " ".join(rng.choices(WORDS, k=rng.randint(10, 100)))
+            prompt = " ".join(rng.choices(TEXT.split(), k=rng.randint(10, 100)))
             body = {
                 "prompt": prompt,
                 "max_tokens": rng.randint(16, 64),

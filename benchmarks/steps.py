@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
@@ -51,6 +52,10 @@ def opened(card):
     return decoder
 
 
+def step_times(decoder):
+    return {name: seconds(partial(decoder.run, spans)) for name, spans in STEPS.items()}
+
+
 def by_operator(card, spans):
     options = ort.SessionOptions()
     with tempfile.TemporaryDirectory() as folder, patch.object(ort, "SessionOptions", lambda: options):
@@ -69,9 +74,7 @@ def by_operator(card, spans):
 def main():
     card, threads = own_card(Path(sys.argv[1])), use_threads(None)
     print(f"Memory reads at {bandwidth(threads) / 1e9:.0f} GB/s on {threads} threads.")
-    decoder = opened(card)
-    times = {name: seconds(lambda spans=spans: decoder.run(spans)) for name, spans in STEPS.items()}
-    del decoder
+    times = step_times(opened(card))
     for name, spans in STEPS.items():
         print(f"{name}: {1000 * times[name]:.1f} ms. While profiled, in ms: {by_operator(card, spans)}")
 

@@ -25,8 +25,13 @@ def as_a_user(exported, checkpoint, tmp_path):
     """Runs an example in an empty folder, with the tiny model in place of the hub's."""
 
     def run(command, code, model):
-        env = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        subprocess.run([*command, code.replace(Server.REAL_MODEL, str(model))], cwd=tmp_path, env=env, check=True)
+        env = os.environ | {
+            "XDG_CACHE_HOME": str(tmp_path),
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        }
+        subprocess.run(
+            [*command, code.replace(Server.REAL_MODEL, str(model))], cwd=tmp_path, env=env, check=True
+        )
 
     return run
 
@@ -56,6 +61,10 @@ def test_every_flag_is_documented():
 
 
 def test_links_lead_somewhere():
-    links = [page.parent / target for page in PAGES for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())]
+    links = [
+        page.parent / target
+        for page in PAGES
+        for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())
+    ]
     assert links
     assert [link for link in links if not link.exists()] == []

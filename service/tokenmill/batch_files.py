@@ -19,7 +19,7 @@ from tokenmill.local import LocalModel
 class Line:
     number: int
     id: str  # From the model and the line's text, so that moving a line does not lose its result.
-    custom_id: object = None
+    custom_id: str | None = None
     url: str = ""
     body: Json | None = None
     problem: str | None = None
@@ -54,9 +54,12 @@ def _line(number: int, id: str, fields: object, first_use: dict[str, int]) -> Li
             if (first := first_use.setdefault(custom_id, number)) != number:
                 return Line(number, id, custom_id, problem=f"has the same custom_id as line {first}.")
             return Line(number, id, custom_id, url, {**body, "model": None})
-    custom_id = fields.get("custom_id") if isinstance(fields, dict) else None
+    given = fields.get("custom_id") if isinstance(fields, dict) else None
     return Line(
-        number, id, custom_id, problem='needs "custom_id" and "url" as strings, and "body" as an object.'
+        number,
+        id,
+        given if isinstance(given, str) else None,
+        problem='needs "custom_id" and "url" as strings, and "body" as an object.',
     )
 
 

@@ -42,9 +42,8 @@ def controlled(exported, tmp_path):
 def raw_request(server, body, headers=""):
     url, content = httpx.URL(server.url), json.dumps(body)
     with socket.create_connection((url.host, url.port)) as connection:
-        connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\n{headers}Content-Length: {len(content)}\r\n\r\n{content}".encode()
-        )
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\n{headers}Content-Length: {len(content)}"
+        connection.sendall(f"{head}\r\n\r\n{content}".encode())
         yield connection
 
 

@@ -13,7 +13,7 @@ HEAD = {"head_dim": 16}
 EXPERTS = {"num_experts_per_tok": 2}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ARCHITECTURES = {
-    "llama": {"attention_bias": True, "mlp_bias": True, "hidden_size": 72, "intermediate_size": 100},
+    "llama": {"attention_bias": True, "mlp_bias": True, "hidden_size": 72, **HEAD, "intermediate_size": 100},
     "llama llama3": {"rope_scaling": {**LLAMA3, "original_max_position_embeddings": 32}, "rope_theta": 5e5},
     "llama yarn": {
         "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}

@@ -35,11 +35,12 @@ def test_a_wrong_graph_fails_the_check(fault, precision, tmp_path, monkeypatch):
     checkpoint = tiny.save_checkpoint(tmp_path / "in", tiny.make_model("mistral", sliding_window=24))
     attend, tabulate = packed._Step.attend, trace._tabulate
     if fault == "position":
-        monkeypatch.setattr(
-            trace,
-            "_tabulate",
-            lambda *a: lambda x, position_ids: tabulate(*a)(x, position_ids.clamp_max(254)),
-        )
+
+        def last_position_wrong(rotary, context):
+            look_up = tabulate(rotary, context)
+            return lambda x, position_ids: look_up(x, position_ids.clamp_max(context - 2))
+
+        monkeypatch.setattr(trace, "_tabulate", last_position_wrong)
     else:
         change = {"window": 25} if fault == "window" else {"scale": 0.251}
         monkeypatch.setattr(

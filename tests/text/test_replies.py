@@ -16,7 +16,10 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "description": "",
 ARGUMENTS = '{"city": "Zürich", "days": 2}'
 BODY = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
 CALL = ("weather", ARGUMENTS)
-XML = "<tool_call>\n<function=weather>\n<parameter=city>\nZürich\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
+XML = (
+    "<tool_call>\n<function=weather>\n<parameter=city>\nZürich\n</parameter>\n"
+    "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
+)
 CUTS = st.lists(st.integers(0, 200))
 
 

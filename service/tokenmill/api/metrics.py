@@ -13,7 +13,7 @@ from tokenmill.serving.jobs import STATUSES, Jobs
 from tokenmill.serving.service import Service
 
 _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
-_Row = tuple[type[_Gauge] | type[_Counter], str, str, Callable[[Worker], float]]
+_Row = tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], str, str, Callable[[Worker], float]]
 
 _PER_MODEL: list[_Row] = [
     (_Gauge, "num_requests_running", "Requests that hold a cache row.", lambda w: len(w.scheduler.running)),

@@ -114,7 +114,8 @@ def _welcome(service: "Service", url: str, needs_key: bool) -> str:
         lines += [checked.table()] if checked else []
         lines.append(f"Model     {model.name}: {model.card.precision}, {accuracy}, context {model.context}")
     lines.append(
-        f"Running   on {service.provider}, {service.threads} threads, cache up to {service.budget.capacity >> 20} MB"
+        f"Running   on {service.provider}, {service.threads} threads, "
+        f"cache up to {service.budget.capacity >> 20} MB"
     )
     lines.append(f"Ready at  {url}")
     if not service.models:

@@ -35,6 +35,8 @@ def lower_attention(model: ir.Model, context: int, half: bool) -> Geometry:
         )
         raise ExportError(f"This architecture is not supported: its attention {cause}.")
     heads, kv_heads, head_size = sizes.pop()
+    if head_size % 8:
+        raise ExportError(f"The head size is {head_size}, which 8 does not divide. Try --layout static.")
     geometry = Geometry(
         layers=len(nodes),
         heads=heads,
@@ -43,6 +45,8 @@ def lower_attention(model: ir.Model, context: int, half: bool) -> Geometry:
         vocabulary=dimensions(model.graph.outputs[0])[-1],
         context=context,
         cache_type="float16" if half else "float32",
+        # Folding needs a mask. CUDA's fast kernels take none, and one changes the softcap kernel's bits.
+        folded=not (half or any(node.attributes["softcap"].as_float() for node in nodes)),
     )
 
     vectors = _Vectors(editor, geometry)

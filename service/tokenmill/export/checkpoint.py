@@ -64,7 +64,7 @@ def open_checkpoint(recipe: Recipe) -> Checkpoint:
 
 
 def _with_weights(config: Any, folder: Path, adapter: Path | None) -> Any:
-    stored, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
         dtype=_stored_dtype(folder),
@@ -73,6 +73,7 @@ def _with_weights(config: Any, folder: Path, adapter: Path | None) -> Any:
         ignore_mismatched_sizes=True,  # Refused below, by name.
         **_PLAIN,
     )
+    stored, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(
             f"The checkpoint lacks {len(missing)} of its model's weights, such as {missing[0]}."

@@ -15,7 +15,7 @@ _OLD_NAMES = {"rope_scaling": "rope_parameters", "rope_theta": "rope_parameters.
 
 def decoder_config(folder: Path, overrides: Json) -> Any:
     raw, _ = transformers.PreTrainedConfig.get_config_dict(folder)
-    kind = raw.get("model_type")
+    kind = str(raw.get("model_type"))
     if kind not in transformers.CONFIG_MAPPING:
         cause = "needs its own code, which Tokenmill never runs" if "auto_map" in raw else "is unknown"
         raise CheckpointError(f"The model type {kind!r} is not in transformers and {cause}.")

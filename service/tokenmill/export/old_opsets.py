@@ -21,7 +21,8 @@ def downgrade(model: ir.Model, opset: int) -> None:
                 node.attributes.get_int("keepdims", 1),
             )
             editor.replace(node.outputs[0], editor.op(node.op_type, operand(node), axes=axes, keepdims=keep))
-        elif node.op_type == "Split" and node.attributes.pop("num_outputs", None):
+        elif node.op_type == "Split" and "num_outputs" in node.attributes:
+            del node.attributes["num_outputs"]
             sizes = [dimensions(part)[node.attributes.get_int("axis", 0)] for part in node.outputs]
             node.resize_inputs(2)
             node.replace_input_with(1, editor.constant(sizes, np.int64))

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
 
 import onnx
 import onnx_ir as ir
@@ -41,8 +40,7 @@ def export(job: ChildJob, report: Callable[[Progress], None]) -> None:
     graphs = _LAYOUTS[layout](checkpoint, options, reach.context)
 
     report(Progress(stage="Running transformers for reference", fraction=0.45))
-    inputs: dict[str, Tensor]
-    with sensitivity.recording_inputs(checkpoint) if precision == "int4" else nullcontext({}) as inputs:
+    with sensitivity.recording_inputs(checkpoint, wanted=precision == "int4") as inputs:
         tuning = reference.passages(checkpoint, "tune", reach.context) if "int" in precision else []
     plans: Iterable[PrecisionPlan] = [
         sensitivity.int4_plan(checkpoint, inputs) if inputs else PrecisionPlan()

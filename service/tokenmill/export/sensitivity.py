@@ -42,7 +42,7 @@ def int4_plan(checkpoint: Checkpoint, samples: dict[str, Tensor]) -> PrecisionPl
 
 
 @contextmanager
-def recording_inputs(checkpoint: Checkpoint) -> Iterator[dict[str, Tensor]]:
+def recording_inputs(checkpoint: Checkpoint, wanted: bool) -> Iterator[dict[str, Tensor]]:
     """On exit, the dict holds what each linear layer was given meanwhile, as `[tokens, inputs]`."""
     seen: dict[str, list[Tensor]] = {name: [] for name in checkpoint.modules}
     narrowed = lru_cache(1)(
@@ -50,7 +50,7 @@ def recording_inputs(checkpoint: Checkpoint) -> Iterator[dict[str, Tensor]]:
     )  # Layers that share an input share its copy.
     samples: dict[str, Tensor] = {}
     with ExitStack() as hooks:
-        for name, module in checkpoint.modules.items():
+        for name, module in checkpoint.modules.items() if wanted else ():
             record = partial(lambda found, _, inputs: found.append(narrowed(inputs[0])), seen[name])
             hooks.enter_context(module.register_forward_pre_hook(record))
         yield samples

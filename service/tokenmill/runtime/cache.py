@@ -1,4 +1,4 @@
-"""Cache memory that a graph writes in place: `[key or value of each layer, row, head, position, head_size]`."""
+"""Memory that a graph writes in place: `[key or value of each layer, row, head, position, head_size]`."""
 
 import math
 import mmap

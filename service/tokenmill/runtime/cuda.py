@@ -84,4 +84,4 @@ def _call(function: str, *arguments: object) -> list[Any]:
         raise TokenmillError(
             f"CUDA's {function} failed: {status!r}. Check nvidia-smi, or use --provider cpu."
         )
-    return results
+    return list(results)

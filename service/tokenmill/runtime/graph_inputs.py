@@ -45,8 +45,8 @@ class GraphInputs:
         self.presents = _caches(outputs)
         if "input_ids" not in self.plain or not len(self.pasts) == len(self.presents) == 2 * geometry.layers:
             raise ModelFolderError(
-                f"A decoder needs input_ids, and a key and a value in and out for each of {geometry.layers} layers. "
-                f"This graph has {len(self.pasts)} in and {len(self.presents)} out."
+                f"A decoder needs input_ids, and a key and a value in and out for each of "
+                f"{geometry.layers} layers. This graph has {len(self.pasts)} in and {len(self.presents)} out."
             )
         for port in self.pasts:
             if len(port.shape) != 4 or isinstance(port.shape[2], int):

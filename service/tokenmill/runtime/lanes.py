@@ -91,6 +91,5 @@ class Lane:
 
 def lanes_of(geometry: Geometry) -> tuple[Lane, Lane]:
     """The prefill lane and the decode lane, in the order in which the graph joins their outputs."""
-    # An fp16 graph is for CUDA, whose fast kernels take no mask, and share a cache head's reads anyway.
-    fold = geometry.heads // geometry.kv_heads if geometry.cache_type == "float32" else 1
+    fold = geometry.heads // geometry.kv_heads if geometry.folded else 1
     return Lane("prefill", geometry, 1), Lane("decode", geometry, fold)

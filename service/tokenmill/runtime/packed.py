@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.runtime.cache import page_tokens
 from tokenmill.runtime.cuda import open_cache

@@ -24,7 +24,7 @@ def locate(request: ExportRequest, store: Store, exporter: Exporter, graph: str 
         return own_card(exporter.stored(request, store))
     if request.revision or request.tokenizer or request.chat_template:
         raise CheckpointError(
-            f"{request.model} is already exported, so --revision, --tokenizer and --chat-template cannot apply."
+            f"{request.model} is an export, so --revision, --tokenizer and --chat-template cannot apply."
         )
     if request.options.precision not in (None, card.precision):
         raise CheckpointError(

@@ -57,7 +57,7 @@ class Planner:
         if not 0 < (choices := len(request.prompts) * n) <= MOST_CHOICES:
             raise InvalidRequestError("prompt", f"asks for {choices} choices, not 1 to {MOST_CHOICES}.")
         constraint = _constraint(request)
-        grammar = constraint and Grammar.compile(constraint, tokenizer.byte_level)
+        grammar = Grammar.compile(constraint, tokenizer.byte_level) if constraint else None
         if request.logprobs is not None:
             tokenizer.byte_level  # noqa: B018 - Built here, and not on the event loop.
         sampling, tasks = self._sampling(options), []

@@ -45,6 +45,7 @@ class Geometry(Record):
     vocabulary: int
     context: int
     cache_type: Literal["float32", "float16"] = "float32"
+    folded: bool = False  # Whether the packed layout's decode lane folds query heads into slots.
 
     @property
     def vector_bytes(self) -> int:

@@ -79,7 +79,8 @@ class Recipe(Record):
         for folder, needed in ((store, size + shared), (cache, download)):
             if needed > (free := shutil.disk_usage(folder).free):
                 raise CheckpointError(
-                    f"{name} needs about {needed / 1e9:.1f} GB of disk in {folder}, and {free / 1e9:.1f} GB is free."
+                    f"{name} needs about {needed / 1e9:.1f} GB of disk in {folder}, "
+                    f"and {free / 1e9:.1f} GB is free."
                 )
 
 
@@ -109,7 +110,7 @@ class ExportRequest:
         )
         if tokenizer is None and (self.tokenizer or not options.random_weights):
             raise CheckpointError(
-                f"{self.tokenizer or self.model} has no tokenizer. Name a model that has it, with --tokenizer."
+                f"{self.tokenizer or self.model} has no tokenizer. Name one with --tokenizer."
             )
         return Recipe(
             checkpoint=checkpoint,

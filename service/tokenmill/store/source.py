@@ -40,7 +40,7 @@ class Source(Record):
     content: str
     folder: Path | None  # None on the hub.
     files: list[str]
-    others: list[str] = []  # The files that are left alone.
+    others: list[str]  # The files that are left alone.
     download_bytes: int = 0
     parameters: int = 0
 

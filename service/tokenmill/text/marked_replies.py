@@ -15,7 +15,7 @@ class MarkedParser:
 
     def __init__(self, format: ReplyFormat, tools: list[Json], most_calls: int) -> None:
         self._parser: ResponseParser | None = ResponseParser(
-            format.template, prefix=format.prefix, tools=tools
+            format.template, prefix=format.prefix, tools=[*tools]
         )
         self._names = {tool["function"]["name"] for tool in tools}
         self._calls, self._most_calls = 0, most_calls

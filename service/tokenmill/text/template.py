@@ -60,17 +60,18 @@ class ChatTemplate:
         return False
 
     def _render(self, chat: Chat, messages: list[Json], tools: list[Json]) -> str:
+        variables: Json = {**chat.variables, **self.special_tokens}
         try:
-            rendered, _ = render_jinja_template(
+            rendered = render_jinja_template(
                 [messages],
                 tools=[*tools] or None,
                 chat_template=self.source,
                 add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
                 continue_final_message=chat.continue_final_message,
-                **chat.variables | self.special_tokens,
+                **variables,
             )
         except Exception as error:  # A template is a program, and may fail in any way on a chat it dislikes.
             raise InvalidRequestError(
                 "messages", f"the model's chat template refused them: {str(error)[:300]}"
             ) from error
-        return str(rendered[0])
+        return str(rendered[0][0])

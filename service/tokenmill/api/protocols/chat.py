@@ -6,9 +6,9 @@ from pydantic import Field
 
 from tokenmill.api.protocols import fields
 from tokenmill.api.protocols.fields import Content, Function, Harmless, Json, JsonObject, Strict, Tools, only
-from tokenmill.api.protocols.openai import OpenAIBody, OpenAIReply
+from tokenmill.api.protocols.openai import OpenAIBody, OpenAIReply, tool_choice
 from tokenmill.errors import InvalidRequestError
-from tokenmill.serving.request import Alternatives, Count, Request, ToolChoice
+from tokenmill.serving.request import Alternatives, Count, Request
 from tokenmill.serving.stream import Stream, Update
 from tokenmill.text.parts import Call, Part
 from tokenmill.text.template import Chat
@@ -95,7 +95,6 @@ class ChatBody(OpenAIBody, Conversation):
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs", "needs logprobs to be true.")
         choice = self.tool_choice
-        mode, name = (choice, None) if isinstance(choice, str) else ("required", choice.function.name)
         return Request(
             self.model,
             [self.chat()],
@@ -103,7 +102,9 @@ class ChatBody(OpenAIBody, Conversation):
             add_special_tokens=self.add_special_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
             constraint=self.constraint(),
-            tool_choice=ToolChoice(mode, name, self.parallel_tool_calls),
+            tool_choice=tool_choice(
+                choice if isinstance(choice, str) else choice.function, self.parallel_tool_calls
+            ),
             field_names={} if limit is None else {"max_tokens": "max_completion_tokens"},
         )
 

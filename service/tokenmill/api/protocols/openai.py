@@ -11,13 +11,19 @@ from pydantic_core import to_json
 
 from tokenmill.api.errors import Problem
 from tokenmill.api.generated import data_event
-from tokenmill.api.protocols.fields import Harmless, Json, JsonObject, Strict, Text, only
+from tokenmill.api.protocols.fields import Function, Harmless, Json, JsonObject, Strict, Text, only
 from tokenmill.engine.grammar import Constraint
 from tokenmill.errors import InvalidRequestError
-from tokenmill.serving.request import Options
+from tokenmill.serving.request import Options, ToolChoice
 from tokenmill.serving.stream import Stream, Update
 
 ANY_OBJECT = {"type": "object"}
+
+
+def tool_choice(choice: Literal["auto", "none", "required"] | Function, parallel: bool) -> ToolChoice:
+    if isinstance(choice, Function):
+        return ToolChoice("required", choice.name, parallel)
+    return ToolChoice(choice, None, parallel)
 
 
 class JsonSchema(Strict):

@@ -13,10 +13,10 @@ from tokenmill.api.generated import named_event
 from tokenmill.api.protocols import fields
 from tokenmill.api.protocols.blocks import BlockReply
 from tokenmill.api.protocols.fields import Content, Function, Harmless, Json, JsonObject, Strict, Text, only
-from tokenmill.api.protocols.openai import JsonSchema
+from tokenmill.api.protocols.openai import JsonSchema, tool_choice
 from tokenmill.engine.grammar import Constraint
 from tokenmill.serving import request as limits
-from tokenmill.serving.request import Options, Request, ToolChoice
+from tokenmill.serving.request import Options, Request
 from tokenmill.serving.stream import Stream, Update
 from tokenmill.text.parts import Part
 from tokenmill.text.template import Chat
@@ -105,7 +105,6 @@ class ResponsesBody(Strict):
 
     def request(self) -> Request:
         choice, format = self.tool_choice, self.text.format
-        mode, name = (choice, None) if isinstance(choice, str) else ("required", choice.name)
         return Request(
             self.model,
             [Chat(self._messages(), [tool.for_template() for tool in self.tools])],
@@ -113,7 +112,7 @@ class ResponsesBody(Strict):
             constraint=None
             if format.type == "text"
             else Constraint.of_schema("text.format", format.json_schema),
-            tool_choice=ToolChoice(mode, name, self.parallel_tool_calls),
+            tool_choice=tool_choice(choice if isinstance(choice, str) else choice, self.parallel_tool_calls),
             field_names={"max_tokens": "max_output_tokens", "messages": "input"},
         )
 
