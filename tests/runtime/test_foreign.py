@@ -40,11 +40,11 @@ def assert_greedy_text_matches(folder, model, batching):
 def test_transformers_exporter(checkpoint, model, tmp_path, with_positions, batching):
     fresh, cache = type(model).from_pretrained(checkpoint), DynamicCache(config=model.config)
     with torch.no_grad():
-        fresh(torch.ones(2, 5, dtype=torch.int64), past_key_values=cache)
+        fresh(torch.ones(2, 5, dtype=torch.int64), cache=cache)
     inputs = {
         "input_ids": torch.ones(2, 3, dtype=torch.int64),
         "attention_mask": torch.ones(2, 8, dtype=torch.int64),
-        "past_key_values": cache,
+        "cache": cache,
     }
     positions = {"position_ids": torch.arange(5, 8).repeat(2, 1)} if with_positions else {}
     with warnings.catch_warnings(action="ignore"):

@@ -45,7 +45,7 @@ def compare(job: ChildJob, report: Callable[[Progress], None]) -> None:
 @torch.no_grad()
 def _first_divergence(checkpoint: Checkpoint, decoder: GraphDecoder, tokens: list[int], limit: float) -> str:
     cache = DynamicCache()  # With no config, it keeps what has left a sliding window.
-    checkpoint.model(torch.tensor([tokens]), past_key_values=cache, use_cache=True, logits_to_keep=1)
+    checkpoint.model(torch.tensor([tokens]), cache=cache, use_cache=True, logits_to_keep=1)
     expected = [tensor[0] for keys, values, *_ in cache for tensor in (keys, values)]
     decoder.run([Span(0, 0, tokens, 0)])
     found = decoder.read(0, len(tokens))

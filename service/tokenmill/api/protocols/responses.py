@@ -112,7 +112,7 @@ class ResponsesBody(Strict):
             constraint=None
             if format.type == "text"
             else Constraint.of_schema("text.format", format.json_schema),
-            tool_choice=tool_choice(choice if isinstance(choice, str) else choice, self.parallel_tool_calls),
+            tool_choice=tool_choice(choice, self.parallel_tool_calls),
             field_names={"max_tokens": "max_output_tokens", "messages": "input"},
         )
 
