@@ -48,9 +48,7 @@ def test_transformers_exporter(checkpoint, model, tmp_path, with_positions, batc
     }
     positions = {"position_ids": torch.arange(5, 8).repeat(2, 1)} if with_positions else {}
     with warnings.catch_warnings(action="ignore"):
-        OnnxExporter().export(
-            fresh, inputs | positions, OnnxConfig(dynamic=True, output_path=str(tmp_path / "model.onnx"))
-        )
+        OnnxExporter().export(fresh, inputs | positions, OnnxConfig(dynamic=True)).save_pretrained(tmp_path)
     assert_greedy_text_matches(beside(checkpoint, tmp_path), model, batching)
 
 

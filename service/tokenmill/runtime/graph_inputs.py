@@ -11,7 +11,7 @@ from tokenmill.runtime.session import ort
 from tokenmill.store.manifest import Geometry
 
 _CACHE = re.compile(
-    r"(?=.*(?:past|present|cache|output))(?=.*?(?P<layer>\d+))(?=.*(?<![a-z])(?P<kind>key|value)(?![a-z]))"
+    r"(?=.*(?:past|present|cache|output))(?=.*?(?P<layer>\d+))(?=.*(?<![a-z])(?P<kind>key|value)s?(?![a-z]))"
 )
 _PREFIXES = re.compile(r"past_key_values?|key_values?")
 _PLAIN = (
