@@ -56,7 +56,7 @@ def test_onnxruntime_genai_builder(checkpoint, model, tmp_path):
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "fp32", "-e", "cpu"]
     folders = ["-i", checkpoint, "-o", tmp_path / "out", "-c", tmp_path / "cache"]
     subprocess.run([*builder, *folders, "--extra_options", "hf_token=false"], check=True)
-    assert_greedy_text_matches(tmp_path / "out", model, "right")
+    assert_greedy_text_matches(tmp_path / "out", model, "in place")
     assert (
         "No layer's cache is off"
         in tokenmill("verify", tmp_path / "out", "--against", checkpoint, check=True).stdout

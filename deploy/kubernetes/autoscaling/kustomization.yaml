@@ -4,4 +4,5 @@ kind: Kustomization
 resources: [../monitoring, scaled-object.yaml]
 patches:
   - target: {kind: Deployment}
-    patch: '[{op: remove, path: /spec/replicas}]'  # Or each apply would undo the autoscaler's work.
+    patch: |-  # Or each apply would undo the autoscaler's work.
+      - {op: remove, path: /spec/replicas}

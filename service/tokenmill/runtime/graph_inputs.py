@@ -41,7 +41,9 @@ class GraphInputs:
         if odd := [port.name for port in inputs if port not in (*self.plain.values(), *self.pasts)]:
             raise ModelFolderError(f"The graph needs the input {odd[0]!r}, which Tokenmill cannot feed.")
         outputs = [_port(value) for value in session.get_outputs()]
-        self.logits = next((port for port in outputs if port.name == "logits"), outputs[0]).name
+        self.logits = next((port for port in outputs if port.name == "logits"), outputs[0])
+        width = self.logits.shape[-1] if self.logits.shape else None
+        self.vocabulary = width if isinstance(width, int) else geometry.vocabulary
         self.presents = _caches(outputs)
         if "input_ids" not in self.plain or not len(self.pasts) == len(self.presents) == 2 * geometry.layers:
             raise ModelFolderError(

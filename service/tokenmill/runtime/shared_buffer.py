@@ -1,0 +1,68 @@
+"""The Decoder for other tools' graphs that write their cache in place, as onnxruntime-genai's do."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.runtime.cache import page_tokens
+from tokenmill.runtime.cuda import open_cache
+from tokenmill.runtime.decoder import Logits, Placement, Span
+from tokenmill.runtime.grouping import run_in_groups
+from tokenmill.runtime.growing import GrowingDecoder
+from tokenmill.runtime.in_place import InPlaceDecoder
+
+
+class SharedBufferDecoder(InPlaceDecoder):
+    batching = "in place"
+
+    def __init__(self, placement: Placement, growing: GrowingDecoder) -> None:
+        self._session, self._inputs = growing.session, growing.inputs
+        self._binding = self._session.io_binding()
+        empty = self._inputs.empty_cache()[0]
+        found = {"kv_heads": empty.shape[0], "head_size": empty.shape[2], "cache_type": empty.dtype.name}
+        geometry = placement.geometry.model_copy(update=found)
+        page = page_tokens(geometry)
+        self._cache = open_cache(
+            replace(placement, geometry=geometry), -(-placement.context // page) * page, 64
+        )
+        self._bound = range(0)
+        self.limits = replace(
+            growing.limits,
+            rows=self._cache.rows,
+            context=min(placement.context, self._cache.shape[3]),
+            token_bytes=geometry.token_bytes,
+            row_slack=growing.limits.side_span + page,
+        )
+
+    def run(self, spans: Sequence[Span]) -> Logits:
+        """Single tokens share a call with their neighbours. The rows of a call must be next to each other."""
+        single = {span.row for span in spans if len(span.tokens) == 1 and span.start}
+
+        def first_of_its_run(span: Span) -> int:
+            row = span.row
+            while row in single and row - 1 in single:
+                row -= 1
+            return row
+
+        return run_in_groups(spans, first_of_its_run, self._call)
+
+    def _call(self, spans: list[Span]) -> NDArray[np.floating]:
+        ordered = sorted(spans, key=lambda span: span.row)
+        rows = range(ordered[0].row, ordered[-1].row + 1)
+        if rows != self._bound:
+            names = ([port.name for port in ports] for ports in (self._inputs.pasts, self._inputs.presents))
+            self._cache.bind(self._binding, next(names), next(names), rows)
+            self._bound = rows
+        ids, starts = np.array([span.tokens for span in ordered]), np.array([span.start for span in ordered])
+        ends = starts + ids.shape[1]
+        feed = self._inputs.feed(ids, np.arange(ends.max()) < ends[:, None], starts, ids.shape[1])
+        for name, value in feed.items():
+            self._binding.bind_cpu_input(name, value)
+        logits = np.empty((*ids.shape, self._inputs.vocabulary), self._inputs.logits.dtype)
+        self._binding.bind_output(
+            self._inputs.logits.name, "cpu", 0, logits.dtype.type, logits.shape, logits.ctypes.data
+        )
+        self._session.run_with_iobinding(self._binding)
+        return logits if spans == ordered else logits[[span.row - rows.start for span in spans]]
