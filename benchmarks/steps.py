@@ -18,7 +18,7 @@ import numpy as np
 
 from tokenmill.runtime.decoder import Placement, Span
 from tokenmill.runtime.packed import PackedDecoder
-from tokenmill.runtime.session import ort, use_threads
+from tokenmill.runtime.session import ort, share_one_pool
 from tokenmill.store.card import own_card
 
 STEPS = {
@@ -72,7 +72,7 @@ def by_operator(card, spans):
 
 
 def main():
-    card, threads = own_card(Path(sys.argv[1])), use_threads(None)
+    card, threads = own_card(Path(sys.argv[1])), share_one_pool(None)
     print(f"Memory reads at {bandwidth(threads) / 1e9:.0f} GB/s on {threads} threads.")
     times = step_times(opened(card))
     for name, spans in STEPS.items():

@@ -31,7 +31,8 @@ def prometheus(server, folder):
         config.replace("tokenmill:8000", server.url.removeprefix("http://"))
     )
     shutil.copy(DEPLOY / "monitoring/alerts.yml", folder)
-    with subprocess.Popen(["prometheus", f"--web.listen-address={address}"], cwd=folder) as process:
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+    with subprocess.Popen(["prometheus", *flags], cwd=folder) as process:
         try:
             eventually(lambda: answers(f"http://{address}/-/ready"))
             yield lambda query: httpx.get(f"http://{address}/api/v1/query", params={"query": query}).json()[

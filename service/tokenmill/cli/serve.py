@@ -65,6 +65,7 @@ def serve(models: tuple[str, ...], **given: Any) -> None:
     from tokenmill.api.access import Access
     from tokenmill.api.app import create_app
     from tokenmill.api.server import HttpServer
+    from tokenmill.runtime.session import share_one_pool
     from tokenmill.serving.jobs import Jobs
     from tokenmill.serving.service import Service
 
@@ -73,6 +74,7 @@ def serve(models: tuple[str, ...], **given: Any) -> None:
             raise click.UsageError(f"--{flag.replace('_', '-')} needs exactly one MODEL.")
     access = Access(given["host"], given["api_key"], given["admin_key"], given["cors_origin"])
     settings = Settings(**{name: given[name] for name in Settings.__dataclass_fields__})
+    share_one_pool(settings.threads)
     with (
         suppress(KeyboardInterrupt),
         closing(Service(settings)) as service,

@@ -53,14 +53,14 @@ def _run(job: ChildJob, report: Callable[[Progress], None]) -> None:
 
     from tokenmill.export.compare import compare
     from tokenmill.export.pipeline import export
-    from tokenmill.runtime.session import use_threads
+    from tokenmill.runtime.session import share_one_pool
 
     # The check decides whether the export is right. The libraries' remarks would only bury the progress.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
     torch.set_num_threads(job.threads)
-    use_threads(job.threads)
+    share_one_pool(job.threads)
     (compare if job.check else export)(job, report)
 
 

@@ -47,7 +47,7 @@ class _Probe:
         self._tolerance = (1e-3 if exact else 0.05) * self._expected.std()
 
     def agrees(self, decoder: Decoder, starts: Sequence[int], count: int = 1) -> bool:
-        """Continues one row from each start, twice: the second step shows what the first left in the cache."""
+        """Continues one row from each start, twice: to see what the first step left in the cache."""
         try:
             for row, start in enumerate(starts):
                 decoder.run([Span(row, 0, _TEXT[:start], 0)])

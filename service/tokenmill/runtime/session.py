@@ -1,4 +1,4 @@
-"""ONNX Runtime sessions. All of a process's sessions share one thread pool."""
+"""ONNX Runtime sessions. A server's sessions all share one thread pool."""
 
 import os
 from functools import cache
@@ -22,6 +22,7 @@ __all__ = [
     "choose_provider",
     "open_session",
     "ort",
+    "share_one_pool",
     "use_threads",
 ]
 
@@ -40,19 +41,32 @@ _INT8_PROBE = """<ir_version: 10, opset_import: ["": 21]>
 probe (uint8[rows, 2] a) => (int32[rows, 1] y) <int8[2, 1] b = {127, 127}> { y = MatMulInteger(a, b) }"""
 
 _threads: int | None = None
+_one_pool = False
 
 
 def use_threads(threads: int | None) -> int:
-    """Sizes the pool, and says what size it has. ONNX Runtime allows one size for a process's life."""
+    """Sets the threads of the sessions to come, and says how many they get."""
     global _threads
-    if _threads is None:
+    if not _one_pool:
         _threads = threads or allowed_cpus()
-        ort.set_global_thread_pool_sizes(_threads, 1)
-    if threads not in (None, _threads):
-        raise TokenmillError(
-            f"This process already runs models on {_threads} threads, and cannot change that."
-        )
-    return _threads
+    return _threads or 1
+
+
+def share_one_pool(threads: int | None) -> int:
+    """Only for a process of our own: after this, ONNX Runtime refuses any session with a pool of its own."""
+    global _one_pool
+    ort.set_global_thread_pool_sizes(size := use_threads(threads), 1)
+    _one_pool = True
+    return size
+
+
+def _options() -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.use_per_session_threads = not _one_pool
+    if not _one_pool:
+        options.intra_op_num_threads = _threads or allowed_cpus()
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # Against the other pools.
+    return options
 
 
 @cache
@@ -70,19 +84,14 @@ def choose_provider(asked: str) -> Provider:
 @cache
 def int8_saturates() -> bool:
     """Without VNNI, x86's fast int8 kernel adds pairs of products in 16 bits, and is silently wrong."""
-    use_threads(None)
-    options = ort.SessionOptions()
-    options.use_per_session_threads = False
     graph = onnx.parser.parse_model(_INT8_PROBE).SerializeToString()
-    session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    session = ort.InferenceSession(graph, _options(), providers=["CPUExecutionProvider"])
     largest = ({"a": np.full((rows, 2), 255, np.uint8)} for rows in (1, 8))
     return any((session.run(None, inputs)[0] != 2 * 255 * 127).any() for inputs in largest)
 
 
 def open_session(graph: Path, provider: Provider = "cpu") -> ort.InferenceSession:
-    use_threads(None)
-    options = ort.SessionOptions()
-    options.use_per_session_threads = False
+    options = _options()
     options.enable_mem_pattern = False  # It keeps a plan per input shape, and shapes rarely repeat.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.log_severity_level = 4  # Errors are raised as well as logged.
