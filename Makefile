@@ -2,8 +2,8 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
-# PyPI's torch for Linux brings gigabytes of CUDA libraries, which an export never uses.
-TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+# Set it to the index of CPU builds of torch, to skip gigabytes of CUDA libraries that an export never uses.
+TORCH_INDEX ?=
 
 .PHONY: serve test lint pins
 
@@ -25,6 +25,6 @@ pins:
 
 .venv/.%: requirements/%.txt pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	sh requirements/install.sh $(BIN)/pip $< $(TORCH_INDEX)
+	sh requirements/install.sh $(BIN)/pip $< "$(TORCH_INDEX)"
 	$(BIN)/pip install -q --no-deps -e .
 	touch $@

@@ -1,8 +1,8 @@
 #!/bin/sh
 # Usage: install.sh PIP PINS TORCH_INDEX
-# Installs a file of pins. torch comes first, as the CPU build if TORCH_INDEX can be reached.
+# Installs a file of pins. torch comes first, with whatever its build needs, from TORCH_INDEX unless that is empty.
 set -eu
 if torch=$(grep '^torch==' "$2"); then
-    [ -n "$3" ] && "$1" install -q --no-deps --retries 0 --timeout 15 --index-url "$3" "$torch" || "$1" install -q "$torch"
+    "$1" install -q ${3:+--index-url "$3"} "$torch"
 fi
 "$1" install -q --no-deps -r "$2"

@@ -10,6 +10,7 @@ import tempfile
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -66,8 +67,7 @@ def shrunk(config):
 
 
 def result_of(kind):
-    with tempfile.TemporaryDirectory() as folder:
-        tempfile.tempdir = folder
+    with tempfile.TemporaryDirectory() as folder, patch("tempfile.tempdir", folder):
         try:
             torch.manual_seed(0)
             model = transformers.AutoModelForCausalLM.from_config(
@@ -97,7 +97,7 @@ def reason_in(message):
 
 def isolated(kind):
     """Some types stay huge however they are shrunk."""
-    resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
+    resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     torch.set_num_threads(1)
     use_threads(1)
@@ -110,7 +110,7 @@ def main():
     context.set_forkserver_preload(
         ["tests.tiny", "torch.onnx._internal.exporter._compat", "transformers.modeling_utils"]
     )
-    with context.Pool(maxtasksperchild=1) as pool:
+    with context.Pool(maxtasksperchild=40) as pool:
         for kind, pending in [(kind, pool.apply_async(isolated, [kind])) for kind in kinds]:
             result = "Not tried: it took over two minutes"
             with suppress(multiprocessing.TimeoutError):
