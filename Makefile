@@ -11,7 +11,7 @@ serve: .venv/.full
 	$(BIN)/tokenmill serve $(MODEL) --models-dir models $(FLAGS)
 
 test: .venv/.dev
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(FLAGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

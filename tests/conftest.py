@@ -1,11 +1,14 @@
+import gc
 import os
 from functools import cache
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from tests import tiny
 from tests.server import Server
+from tokenmill.runtime.session import use_threads
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -13,6 +16,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("TOKENMILL_")]:
     del os.environ[name]
+# Tests run side by side, where spare threads would only spin against each other.
+os.environ |= {"TOKENMILL_THREADS": "1", "OMP_NUM_THREADS": "1"}
+torch.set_num_threads(1)
+use_threads(1)
+gc.set_threshold(200_000, 50, 50)  # As in the exporter's own process.
 
 
 @pytest.fixture(scope="session")
@@ -45,7 +53,9 @@ def server(exported, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_store(tmp_path_factory):
-    return tmp_path_factory.mktemp("real-store")
+    """Shared by the test processes of one run, which export into it once."""
+    own = tmp_path_factory.getbasetemp()
+    return (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "real-store"
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,6 @@ python -m tests.sweep_architectures
 
 import multiprocessing
 import os
-import re
 import resource
 import tempfile
 from collections import defaultdict
@@ -28,10 +27,6 @@ SMALL = tiny.SIZES | {
     "rotary_dim": 8,
     "ffn_dim": 96,
     "init_std": 0.2,
-    "vocab_size_per_layer_input": 512,
-    "num_kv_shared_layers": 0,
-    "decoder_attention_heads": 4,
-    "decoder_layers": 2,
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], 4),
     **dict.fromkeys(
         ["moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"], 32
@@ -39,20 +34,6 @@ SMALL = tiny.SIZES | {
     **dict.fromkeys(["num_experts_per_tok", "moe_k", "moe_topk"], 2),
     **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace"], 1),
 }
-# Tried in turn. Latent attention, for one, wants a cache head for each query head.
-RECIPES = [
-    SMALL,
-    SMALL
-    | {
-        "num_key_value_heads": 4,
-        "n_shared_experts": 1,
-        "mamba_n_heads": 8,
-        "mamba_d_head": 16,
-        "mamba_chunk_size": 8,
-    },
-    {name: value for name, value in SMALL.items() if name != "head_dim"}
-    | {"num_key_value_heads": 4, "n_shared_experts": 1},
-]
 UNTRIED = "Not tried: no tiny model of this type could be built and run"
 HEADER = """# Architectures
 
@@ -67,15 +48,15 @@ setting that is not listed as verified is either right or refused.
 """
 
 
-def shrunk(config, sizes):
+def shrunk(config):
     settings = config.to_dict()
-    for name, value in sizes.items():
+    for name, value in SMALL.items():
         key = config.attribute_map.get(name, name)
-        if key in settings and (settings[key] is not None or "expert" in name or "heads" in name):
+        if key in settings and (settings[key] is not None or name == "num_key_value_heads"):
             settings[key] = value
     for name, value in settings.items():
         if name in config.sub_configs and value:
-            settings[name] = shrunk(getattr(config, name), sizes).to_dict()
+            settings[name] = shrunk(getattr(config, name)).to_dict()
         elif (
             "layer" in name
             and isinstance(value, list)
@@ -85,27 +66,21 @@ def shrunk(config, sizes):
     return type(config).from_dict(settings)
 
 
-def tiny_model(kind):
-    for sizes in RECIPES:
-        with suppress(Exception):
-            torch.manual_seed(0)
-            config = shrunk(transformers.AutoConfig.for_model(kind), sizes)
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-            model(torch.ones(1, 4, dtype=torch.int64), use_cache=False)
-            return model
-    return None
-
-
 def result_of(kind):
     with tempfile.TemporaryDirectory() as folder, patch("tempfile.tempdir", folder):
         try:
-            checkpoint = tiny.save_checkpoint(Path(folder, "in"), tiny_model(kind))
+            torch.manual_seed(0)
+            model = transformers.AutoModelForCausalLM.from_config(
+                shrunk(transformers.AutoConfig.for_model(kind)), dtype=torch.float32
+            )
+            model.eval()(torch.ones(1, 4, dtype=torch.int64), use_cache=False)
+            checkpoint = tiny.save_checkpoint(Path(folder, "in"), model)
         except Exception:
             return UNTRIED
         try:
             tiny.export_here(checkpoint, Path(folder, "out"), precision="fp32")
         except TokenmillError as error:
-            return "Refused: " + reason_in(re.sub(r"A '\S+' model", "it", str(error)))
+            return "Refused: " + reason_in(str(error).replace(repr(kind), "").replace("A  model", "it"))
         except Exception as error:
             return f"Refused: the exporter stops with {type(error).__name__}"
     return "Verified"
@@ -115,8 +90,9 @@ def reason_in(message):
     if "torch's report" in message:
         return "torch cannot trace it"
     general = message.startswith(("The export does not match", "ONNX Runtime cannot load"))
-    reason = message.partition(" (")[0].partition(" /")[0] if general else message.rpartition(": ")[2]
-    return reason[0].lower() + reason[1:120].rstrip(".")
+    return (message.partition(" (")[0].partition(" /")[0] if general else message.rpartition(": ")[2]).rstrip(
+        "."
+    )[:120]
 
 
 def isolated(kind):

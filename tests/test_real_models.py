@@ -37,7 +37,7 @@ def test_greedy_fp32_text_equals_transformers(name, tmp_path):
 
 
 def test_a_second_start_needs_no_network_and_an_unload_gives_the_memory_back(real_server, real_store):
-    manifest = json.loads(next(real_store.glob("*/tokenmill.json")).read_text())
+    manifest = json.loads(next(real_store.glob("[!.]*/tokenmill.json")).read_text())
     assert manifest["verification"]["parts"]["late positions"]["mean_kl"] < 0.005
     with Server(
         real_store, Server.REAL_MODEL, env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(real_store / ".none")}

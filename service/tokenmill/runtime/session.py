@@ -48,7 +48,7 @@ def use_threads(threads: int | None) -> int:
     """Sets the threads of the sessions to come, and says how many they get."""
     global _threads
     if not _one_pool:
-        _threads = threads or allowed_cpus()
+        _threads = threads or _threads or allowed_cpus()
     return _threads or 1
 
 
