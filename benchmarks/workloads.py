@@ -98,6 +98,17 @@ class Workloads:
             1, [{"prompt": _edit_prompt(f), "max_tokens": 160, **GREEDY} for f in rng.sample(fitting, 4)]
         )
 
+    def greedy(self, rng):
+        """Questions whose answers copy nothing from the prompt, for a draft model."""
+        asked = rng.sample(
+            ["a hash table", "the water cycle", "binary search", "a vaccine", "compound interest"], 2
+        )
+        prompts = [
+            f"<|im_start|>user\nExplain how {topic} works.<|im_end|>\n<|im_start|>assistant\n"
+            for topic in asked
+        ]
+        return Workload(1, [{"prompt": prompt, "max_tokens": 96, **GREEDY} for prompt in prompts])
+
     # `chat` with one feature each, for Tokenmill alone.
 
     def chat_logprobs(self, rng):
