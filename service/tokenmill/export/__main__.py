@@ -22,7 +22,7 @@ def main() -> int:
     job = ChildJob.model_validate_json(sys.stdin.buffer.readline())
     threading.Thread(target=_end_with_parent, args=[job], daemon=True).start()
     if job.background:
-        os.nice(19)
+        os.nice(10)  # About a tenth of a busy core, so that it still ends on a saturated server.
         with suppress(OSError):  # When memory runs out, this process should be the one to go.
             Path("/proc/self/oom_score_adj").write_text("1000")
     os.environ["THP_MEM_ALLOC_ENABLE"] = (

@@ -92,11 +92,11 @@ class Exporter:
     def _run_child(self, job: ChildJob) -> None:
         if not find_spec("torch"):
             raise ExportError("This installation only serves: it has no torch. Export with the full one.")
-        # -P keeps the working folder, which may be a checkpoint's, off the import path. With a session
-        # of its own, the child leaves Ctrl-C to this process.
+        # -P keeps the working folder, which may be a checkpoint's, off the import path. In a process
+        # group of its own, the child leaves Ctrl-C to this process.
         command, pipe = [sys.executable, "-P", "-m", "tokenmill.export"], subprocess.PIPE
         with subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, encoding="utf-8", start_new_session=True
+            command, stdin=pipe, stdout=pipe, encoding="utf-8", process_group=0
         ) as child:
             assert child.stdin and child.stdout
             self._child = child
