@@ -149,7 +149,7 @@ async def _outcome(response, manner):
         return "hung up"
     await asyncio.sleep(2 if manner == "slow" else 0)
     content = await response.read()
-    return "answered" if b'"finish_reason":"length"' in content and b'"error"' not in content else "broken"
+    return "answered" if b'"finish_reason":"length"' in content and b'{"error":' not in content else "broken"
 
 
 def soak(model, checkpoint, seconds):
