@@ -78,7 +78,7 @@ def generation_routes(service: Service) -> APIRouter:
             "model_id": model.name,
             "model_sha": model.card.commit,
             "model_pipeline_tag": "text-generation",
-            "max_concurrent_requests": model.limits.rows + service.settings.max_queue,
+            "max_concurrent_requests": model.most_requests,
             "max_best_of": 1,
             "max_stop_sequences": MOST_STOPS,
             "max_input_tokens": model.context - 1,

@@ -40,6 +40,7 @@ class Model:
         drafter = self._drafter(decoder, draft) if draft else None
         decoder = drafter or decoder
         self.limits = decoder.limits
+        self.most_requests = self.limits.rows + settings.max_queue
         self.context = _fit_context(self.limits, budget, insist=bool(asked))
         scheduler = Scheduler(self.limits, Rows(decoder, budget, keep=settings.prefix_cache))
         self.worker = Worker(decoder, scheduler, Speculator(self.limits, settings.speculation, drafter))

@@ -147,7 +147,7 @@ class Service:
         if self._unavailable or not self.alive:
             raise NotReadyError(self._unavailable or "The engine has stopped.")
         model = self.model(name)
-        if model.requests >= model.limits.rows + self.settings.max_queue:
+        if model.requests >= model.most_requests:
             raise OverloadedError(
                 f"The queue is full, at {self.settings.max_queue} requests. Try again soon."
             )
