@@ -48,7 +48,9 @@ def check_random_schedule(rng, decoder, draft, solo, longest):
     tasks = random_tasks(rng, rng.randint(3, 10), longest)
     drafter = DraftModel(decoder, draft, 0.01, tiny.TOKENS) if rng.random() < 0.4 else None
     limits = (drafter or decoder).limits
-    budget = CacheBudget(int(limits.row_bytes(longest + 45) * rng.choice([1, 1.3, 2, 50])))
+    rows_that_fit = rng.choice([1, 2, 3, 50])
+    tight = rows_that_fit * limits.row_bytes(rng.randint(longest // 2, longest))
+    budget = CacheBudget(max(limits.row_bytes(longest + 45), tight))
     chunk = rng.choice([1, 7, 33, 256])
     bench = Bench(
         drafter or decoder, budget, max(chunk, longest // 40), rng.random() < 0.8, rng.random() < 0.8, drafter

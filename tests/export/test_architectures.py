@@ -21,6 +21,7 @@ ARCHITECTURES = {
         "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
     },
     "mistral": WINDOW,
+    "ministral3": HEAD,  # Its queries are scaled after they turn, and its keys are not.
     "qwen2": {**WINDOW, "use_sliding_window": True, "max_window_layers": 1, "tie_word_embeddings": True},
     "qwen3": {"head_dim": 32},
     "gemma": HEAD,

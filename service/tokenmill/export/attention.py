@@ -18,12 +18,15 @@ from tokenmill.export.graph import (
 )
 from tokenmill.runtime.lanes import Lane, lanes_of
 from tokenmill.store.manifest import Geometry
+from tokenmill.store.options import Precision
 
 _INT32, _INT64, _FLOAT, _HALF = ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.FLOAT16
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
+# On a CPU, the fp16 kernel reserves a score for every head and position of the context, for each token.
+_MOST_SCORES = 2**19
 
 
-def lower_attention(model: ir.Model, context: int, half: bool) -> Geometry:
+def lower_attention(model: ir.Model, context: int, precision: Precision | None) -> Geometry:
     editor = Editor(model)
     nodes = editor.placeholders("Attention")
     sizes = {
@@ -37,6 +40,7 @@ def lower_attention(model: ir.Model, context: int, half: bool) -> Geometry:
     heads, kv_heads, head_size = sizes.pop()
     if head_size % 8:
         raise ExportError(f"The head size is {head_size}, which 8 does not divide. Try --layout static.")
+    half = precision == "fp16" or (precision != "fp32" and heads * context <= _MOST_SCORES)
     geometry = Geometry(
         layers=len(nodes),
         heads=heads,
@@ -46,7 +50,7 @@ def lower_attention(model: ir.Model, context: int, half: bool) -> Geometry:
         context=context,
         cache_type="float16" if half else "float32",
         # Folding needs a mask. CUDA's fast kernels take none, and one changes the softcap kernel's bits.
-        folded=not (half or any(node.attributes["softcap"].as_float() for node in nodes)),
+        folded=not (precision == "fp16" or any(node.attributes["softcap"].as_float() for node in nodes)),
     )
 
     vectors = _Vectors(editor, geometry)
@@ -68,27 +72,32 @@ class _Vectors:
     def __init__(self, editor: Editor, geometry: Geometry) -> None:
         self._editor, self._geometry = editor, geometry
         self._table = cache(self._half_table)
-        # Values do not turn. They look up one more row of the tables, which holds the angle 0.
-        turns = np.arange(geometry.heads + 2 * geometry.kv_heads) < geometry.heads + geometry.kv_heads
-        positions = editor.reshape(editor.input("position_ids"), -1, 1)
-        rows = editor.op(
-            "Where", editor.constant(turns, bool), positions, editor.constant(geometry.context, np.int64)
-        )
-        self._table_rows = editor.reshape(rows, -1, 1)
+        self._table_rows = cache(self._find_table_rows)
 
     def of(self, attention: ir.Node) -> ir.Value:
-        editor = self._editor
-        query, key, value = operands(attention)
-        turn_query, turn_key = made_by(query, "Rotary"), made_by(key, "Rotary")
-        if turn_query is None and turn_key is None:
-            return self._pack(query, key, value)
-        if turn_query is None or turn_key is None or turn_query.inputs[1:] != turn_key.inputs[1:]:
+        parts = list(operands(attention))
+        turns = [made_by(part, "Rotary") for part in parts]
+        packed = self._pack(
+            *(operand(turn) if turn else part for part, turn in zip(parts, turns, strict=True))
+        )
+        tables = {(operand(turn, 1), operand(turn, 2)) for turn in turns if turn}
+        if not tables:
+            return packed
+        if len(tables) > 1:
             raise ExportError(
                 "This architecture is not supported: its queries and keys turn by different angles."
             )
-        packed = self._pack(operand(turn_query), operand(turn_key), value)
-        cos, sin = self._table(operand(turn_query, 1), 1.0), self._table(operand(turn_query, 2), 0.0)
-        return editor.op("RotaryEmbedding", packed, self._table_rows, cos, sin, domain=CONTRIB)
+        (cos, sin), rows = tables.pop(), self._table_rows(*(turn is not None for turn in turns))
+        inputs = (packed, rows, self._table(cos, 1.0), self._table(sin, 0.0))
+        return self._editor.op("RotaryEmbedding", *inputs, domain=CONTRIB)
+
+    def _find_table_rows(self, *turning: bool) -> ir.Value:
+        """Parts that do not turn, such as values, look up one more row of the tables, for the angle 0."""
+        editor, geometry = self._editor, self._geometry
+        turns = np.repeat(turning, [geometry.heads, geometry.kv_heads, geometry.kv_heads])
+        positions = editor.reshape(editor.input("position_ids"), -1, 1)
+        still = editor.constant(geometry.context, np.int64)
+        return editor.reshape(editor.op("Where", editor.constant(turns, bool), positions, still), -1, 1)
 
     def _half_table(self, table: ir.Value, at_angle_zero: float) -> ir.Value:
         half = np.asarray(array_of(table))[:, : self._geometry.head_size // 2]
@@ -137,7 +146,7 @@ class _LaneGraph:
         """The lane's output vectors, `[vectors, head_size]`."""
         editor, geometry, lane = self._editor, self._geometry, self._lane
         window = placeholder.attributes["window"].as_int()
-        folded, dtype = lane.fold > 1, _HALF if geometry.cache_type == "float16" else _FLOAT
+        folded, dtype = lane.fold > 1, ir.DataType.from_numpy(np.dtype(geometry.cache_type))
         cache_shape: list[int | str] = [self._rows, geometry.kv_heads, "capacity", geometry.head_size]
         this_layer = slice(2 * layer, 2 * layer + 2)
         gathered = editor.op("Gather", vectors, self._vectors, axis=0)
@@ -173,9 +182,10 @@ class _LaneGraph:
         if window:
             oldest = editor.op("Sub", self._query_positions, editor.constant(window - 1, np.int32))
             hidden = editor.op("Or", hidden, editor.op("Less", keys, oldest))
-        return editor.op(
-            "Mul", editor.op("Cast", hidden, to=_FLOAT), editor.constant(np.finfo(np.float32).min)
-        )
+        dtype = np.dtype(self._geometry.cache_type)
+        # fp16's lowest number is not low enough to outweigh every score.
+        lowest = -np.inf if dtype == np.float16 else np.finfo(dtype).min
+        return editor.op("Where", hidden, editor.constant(lowest, dtype), editor.constant(0, dtype))
 
     def _input(self, name: str, dtype: ir.DataType, *shape: int | str) -> ir.Value:
         return self._editor.add_input(f"{self._lane.name}.{name}", dtype, shape)

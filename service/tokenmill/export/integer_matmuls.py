@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import permutations
 
 import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
 from tokenmill.export.gptq import Nibbles, round_to_4_bits
-from tokenmill.export.graph import CONTRIB, Editor, dimensions
+from tokenmill.export.graph import CONTRIB, Editor, dimensions, made_by, operand, operands
 from tokenmill.export.matrix import Matrix
 from tokenmill.export.quantize import LARGEST, Quantized, hadamard, quantize, rotate
 
@@ -80,6 +81,18 @@ class IntegerMatmuls:
         return editor.op(
             "ScatterND", y, first, editor.reshape(corrections, -1, matrix.outputs), reduction="add"
         )
+
+    def fuse_residuals(self) -> None:
+        """Scales a product and adds it to the residual stream in one pass."""
+        for add in [node for node in self._editor.graph if node.op_type == "Add"]:
+            for branch, stream in permutations(operands(add)):
+                scaling = made_by(branch, "Mul")
+                if not (scaling and made_by(operand(scaling), "MatMulIntegerToFloat")):
+                    continue
+                if branch.shape is not None and branch.shape == stream.shape:
+                    fused = self._editor.op("GatedAdd", stream, *scaling.inputs, domain=CONTRIB)
+                    self._editor.replace(add.outputs[0], fused)
+                    break
 
     def _store_weights(self, matrix: Matrix) -> tuple[ir.Value, ir.Value]:
         editor = self._editor

@@ -42,6 +42,7 @@ class Linears:
             editor.replace(
                 node.outputs[0], parts[0] if len(parts) == 1 else editor.op("Concat", *parts, axis=-1)
             )
+        self._integers.fuse_residuals()
         self._slim_embeddings()
         editor.finish()
 

@@ -11,7 +11,7 @@ from tokenmill.errors import ModelFolderError
 from tokenmill.store.options import ExportOptions, Record
 
 FORMAT_VERSION = 1
-EXPORTER_VERSION = 1  # Raise it when the same checkpoint would give a different folder.
+EXPORTER_VERSION = 2  # Raise it when the same checkpoint would give a different folder.
 
 MANIFEST = "tokenmill.json"
 GRAPH = "model.onnx"

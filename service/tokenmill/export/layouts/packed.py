@@ -41,4 +41,4 @@ def build(checkpoint: Checkpoint, options: ExportOptions, context: int) -> Graph
     model = trace(checkpoint, _Step(checkpoint.model), signature, context, OPSET)
     clean_up(model)
     lower_experts(model)
-    return Graphs({GRAPH: model}, lower_attention(model, context, half=options.precision == "fp16"))
+    return Graphs({GRAPH: model}, lower_attention(model, context, options.precision))
