@@ -4,14 +4,13 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
+from tokenmill.engine.costs import token_cost
 from tokenmill.engine.rows import Rows
 from tokenmill.engine.sequence import Sequence
 from tokenmill.runtime.decoder import Limits, Span
 
 # Tokens of memory left for each running sequence when another joins, so that none is paused at once.
 _HEADROOM = 16
-# About the depth at which a token's attention costs as much as its matmuls.
-_DOUBLING_DEPTH = 768
 # The most prompt positions scored in one step. Each takes a vocabulary's worth of memory.
 _MOST_LOGITS = 64
 
@@ -96,7 +95,7 @@ class Scheduler:
         decoding = sum(other.pending == 1 for other in self.running)
         if not decoding:
             return self._chunk
-        affordable = (96 + 16 * decoding) * _DOUBLING_DEPTH // (_DOUBLING_DEPTH + sequence.computed)
+        affordable = int((96 + 16 * decoding) / token_cost(sequence.computed))
         return min(self._chunk, max(affordable, self._limits.side_span + 2))
 
     def _work(self, sequence: Sequence, size: int) -> Work:

@@ -3,6 +3,7 @@
 import logging
 from weakref import WeakKeyDictionary
 
+from tokenmill.engine.costs import break_even_chance
 from tokenmill.engine.draft_model import DraftModel
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.lookup import Lookup
@@ -11,8 +12,6 @@ from tokenmill.runtime.decoder import Limits
 
 log = logging.getLogger(__name__)
 
-# A step costs about as much as this many tokens, mostly to read the weights, plus the tokens in it.
-_STEP_OVERHEAD = 8
 # Attention pads every decoding row to the longest. Past about this many tokens in all, that starts to show.
 _PADDED_TOKENS = 96
 
@@ -23,8 +22,9 @@ class Speculator:
         self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
 
     def guess(self, decoding: list[Generation], step_tokens: int) -> dict[Sequence, list[int]]:
-        """A guess costs one token's work, and if right saves one token's share of a step."""
-        threshold = 0 if self._limits.padded else step_tokens / (step_tokens + _STEP_OVERHEAD)
+        """Guesses for as long as a guess is likely to save more than it costs."""
+        depth = sum(generation.sequence.computed for generation in decoding) // max(len(decoding), 1)
+        threshold = 0 if self._limits.padded else break_even_chance(depth, step_tokens)
         longest = min(self._limits.side_span, max(4, _PADDED_TOKENS // max(len(decoding), 1)))
         guesses: dict[Sequence, list[int]] = {}
         unanswered: dict[Sequence, int] = {}
