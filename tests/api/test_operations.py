@@ -87,6 +87,16 @@ def test_a_large_unread_batch_leaves_room_for_others(controlled):
         assert server.metric("request_success_total", finished_reason="length") == 1
 
 
+def test_a_client_that_stops_reading_loses_its_place(exported, tmp_path):
+    impatient = "from tokenmill import cli; import tokenmill.api.server as s; s.LONGEST_STALL = 1; cli.main()"
+    flags, command = ["--max-batch", 1, "--max-queue", 0], [sys.executable, "-c", impatient]
+    huge = {**LONG, "n": 128, "logprobs": 20, "stream": True}
+    with Server(tmp_path, exported(), *flags, command=command) as server, raw_request(server, huge):
+        eventually(lambda: server.metric("generation_tokens_total"))
+        eventually(lambda: server.post("/v1/completions", prompt="Mine", max_tokens=1).is_success)
+        assert server.metric("request_success_total", finished_reason="length") < 128
+
+
 def test_faults(controlled, tmp_path):
     with controlled() as server, ThreadPoolExecutor() as pool:
         stream = pool.submit(server.post, "/v1/completions", **LONG, stream=True)

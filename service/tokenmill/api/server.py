@@ -9,6 +9,8 @@ from fastapi import FastAPI
 
 from tokenmill.errors import TokenmillError
 
+LONGEST_STALL = 60.0  # Seconds that a client may take nothing of what is sent to it.
+
 
 class HttpServer:
     """Listens from when it is made."""
@@ -20,6 +22,8 @@ class HttpServer:
         except OSError as error:
             cause = str(error.strerror).partition(" (")[0]
             raise TokenmillError(f"Cannot listen on {host}:{port}: {cause}. See --host and --port.") from None
+        # A client that has stopped reading would otherwise keep its place in the queue for ever.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * LONGEST_STALL))
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         config = uvicorn.Config(
             app,
