@@ -60,6 +60,15 @@ def test_the_context_is_capped_where_longrope_switches(tmp_path):
     assert Manifest.read(folder).geometry.context == 100
 
 
+def test_a_very_long_context_keeps_an_fp32_cache(exported, tmp_path):
+    model = tiny.make_model(max_position_embeddings=2**18)
+    folder = tiny.export_here(tiny.save_checkpoint(tmp_path / "checkpoint", model), tmp_path / "out")
+    manifest = Manifest.read(folder)
+    assert (manifest.geometry.cache_type, manifest.verification.repeatable) == ("float32", True)
+    assert kl(tiny.logits_of(model, TOKENS), run_in_pieces(folder)) < 0.02
+    assert Manifest.read(exported()).geometry.cache_type == "float16"
+
+
 def test_int8_is_right_without_vnni(exported, tmp_path):
     script = """
 import sys, pathlib, numpy
@@ -150,6 +159,7 @@ def test_another_tokenizer_and_template_and_every_end_token(checkpoint, tmp_path
     [
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "needs its own code"),
         ({"model_type": "bert"}, "not a decoder"),
+        ({"model_type": "qwen3_next"}, "recurrent"),
         ({"num_hidden_layers": 3}, "lacks 9"),
         ({"intermediate_size": 32}, "shape"),
     ],

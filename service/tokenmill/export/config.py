@@ -1,5 +1,6 @@
 """Reads a checkpoint's config, changed as the user asks, and refuses what is not a decoder."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ Json = dict[str, Any]
 
 # transformers reads these from old checkpoints, but they would replace the new form whole.
 _OLD_NAMES = {"rope_scaling": "rope_parameters", "rope_theta": "rope_parameters.rope_theta"}
+# Layers whose state is not keys and values.
+_RECURRENT = re.compile("linear|conv|mamba|recurrent|hybrid")
 
 
 def decoder_config(folder: Path, overrides: Json) -> Any:
@@ -34,7 +37,13 @@ def decoder_config(folder: Path, overrides: Json) -> Any:
         raise CheckpointError(
             f"A {kind!r} model is not a decoder-only language model, so it cannot generate here."
         )
-    return _overridden(config, overrides) if overrides else config
+    config = _overridden(config, overrides) if overrides else config
+    for layer in getattr(config.get_text_config(decoder=True), "layer_types", None) or ():
+        if _RECURRENT.search(layer):
+            raise CheckpointError(
+                f"A {kind!r} model is not supported: it has recurrent or convolutional layers."
+            )
+    return config
 
 
 def set_nested(settings: Json, key: str, value: Any) -> None:

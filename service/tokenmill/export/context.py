@@ -18,7 +18,7 @@ class Reach:
 def reach_of(config: Any, asked: int | None) -> Reach:
     """The model's context, capped where it starts to act in a way that the graph cannot or may not follow."""
     context = getattr(config, "max_position_embeddings", None)
-    if not context:
+    if not context or context < 0:
         raise ExportError(f"A {config.model_type!r} model is not supported: it states no context length.")
     caps = [context, asked, _LONGEST_CONTEXT, getattr(config, "attention_chunk_size", None)]
 
