@@ -67,7 +67,7 @@ def logits_of(model, subject, windows, folder):
         )
         return np.load(folder / "ids.npy")[:, LATE], (converted / "openvino_model.bin").stat().st_size
     card = own_card(Path(subject))
-    decoder = PackedDecoder(Placement(card.graph, card.geometry, 1, 512))
+    decoder = PackedDecoder(Placement.of(card, 1, 512))
     return np.array(
         [decoder.run([Span(0, 0, window, 256)])[:255].copy() for window in windows.tolist()]
     ), card.size

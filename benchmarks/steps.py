@@ -46,7 +46,7 @@ def bandwidth(threads):
 
 
 def opened(card):
-    decoder = PackedDecoder(Placement(card.graph, card.geometry, 16, 2048))
+    decoder = PackedDecoder(Placement.of(card, 16, 2048))
     decoder._cache.tensors[:, :, :, :320] = 0.01  # Untouched pages would all be the one page of zeros.
     decoder._cache.tensors[:, 0, :, :1600] = 0.01
     return decoder

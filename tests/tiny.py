@@ -94,7 +94,7 @@ def export_here(checkpoint, folder, tokenizer=None, chat_template=None, **option
 
 def decoder_of(folder, rows=4):
     card = own_card(folder)
-    return DECODERS[card.layout](Placement(card.graph, card.geometry, rows, card.geometry.context))
+    return DECODERS[card.layout](Placement.of(card, rows, card.geometry.context))
 
 
 @torch.no_grad()

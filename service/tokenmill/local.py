@@ -17,10 +17,9 @@ from tokenmill.api.protocols.completions import CompletionBody
 from tokenmill.api.protocols.fields import Json
 from tokenmill.api.protocols.responses import ResponsesBody
 from tokenmill.errors import InvalidRequestError
-from tokenmill.serving.locate import locate
 from tokenmill.serving.service import Service
 from tokenmill.serving.settings import Settings
-from tokenmill.store.folders import Store, default_root
+from tokenmill.store.folders import Store
 from tokenmill.store.job import Progress
 from tokenmill.store.options import ExportOptions, Precision
 from tokenmill.store.recipe import ExportRequest
@@ -49,20 +48,15 @@ class LocalModel:
     ) -> None:
         """`model` is as for `tokenmill serve`. `settings` are the fields of `Settings`."""
         # A caller in this process cannot come back later, so nothing is turned away.
-        self._service = service = Service(
-            Settings(**{"max_queue": 2**62, "queue_timeout": 2**62, **settings})
-        )
-        store, exporter = Store(Path(models_dir or default_root())), service.exporter(on_progress)
+        patient = Settings(**{"max_queue": 2**62, "queue_timeout": 2**62, **settings})
+        request = ExportRequest(str(model), revision, ExportOptions(precision=precision))
+        self._service = service = Service(patient)
         try:
-            card = locate(
-                ExportRequest(str(model), revision, ExportOptions(precision=precision)), store, exporter
-            )
-            draft = locate(ExportRequest(draft_model), store, exporter) if draft_model else None
-            self.context = service.load(card, (str(model),), draft).context
-            self.can_chat = card.chat_template is not None
+            loaded = service.find_and_load(request, Store.at(models_dir), on_progress, draft=draft_model)
         except BaseException:
             service.close()
             raise
+        self.context, self.can_chat = loaded.context, loaded.card.chat_template is not None
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="requests", daemon=True)
         self._thread.start()

@@ -1,7 +1,5 @@
 """What this process may use, which in a container is less than the machine has."""
 
-import ctypes
-import gc
 import math
 import os
 from pathlib import Path
@@ -21,12 +19,6 @@ def allowed_memory(cgroup: Path = CGROUP) -> int:
     """Bytes of memory in the machine, capped by the container's limit."""
     limit = _numbers(cgroup, "memory.max") or _numbers(cgroup, "memory/memory.limit_in_bytes")
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limit])
-
-
-def return_free_memory() -> None:
-    """glibc keeps what a program frees, such as the unpacked copy of a model's weights."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _core_of(cpu: int) -> str:

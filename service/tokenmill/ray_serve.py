@@ -13,10 +13,9 @@ from ray.serve.config import RequestRouterConfig
 from tokenmill.api.access import Access, split_keys
 from tokenmill.api.app import create_app
 from tokenmill.serving.jobs import Jobs
-from tokenmill.serving.locate import locate
 from tokenmill.serving.service import Service
 from tokenmill.serving.settings import Settings
-from tokenmill.store.folders import Store, default_root
+from tokenmill.store.folders import Store
 from tokenmill.store.recipe import ExportRequest
 
 # Sends requests with one X-Session-Id to one replica, which holds their prefix.
@@ -36,10 +35,9 @@ class Arguments(BaseModel):
 class _Replica:
     async def __init__(self, arguments: Arguments) -> None:  # type: ignore[misc]
         self._service = service = Service(replace(arguments.settings, threads=arguments.threads))
-        self._store = store = Store(arguments.models_dir or default_root())
-        exporter = service.exporter(lambda progress: print(progress.stage))
-        card = await asyncio.to_thread(locate, ExportRequest(arguments.model), store, exporter)
-        await asyncio.to_thread(service.load, card, (arguments.model,))
+        self._store = store = Store.at(arguments.models_dir)
+        request = ExportRequest(arguments.model)
+        await asyncio.to_thread(service.find_and_load, request, store, lambda progress: print(progress.stage))
 
     def __serve_build_asgi_app__(self) -> Any:
         # With no admin key and not on loopback, the routes that would change only one replica are closed.

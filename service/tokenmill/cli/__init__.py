@@ -34,9 +34,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That the slim image has no torch.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's pool would only spin against the model's.
-    gc.set_threshold(
-        50_000, 20, 100
-    )  # Imports make many objects, and each full collection stalls every stream.
+    gc.set_threshold(50_000, 20, 100)  # Each full collection stalls every stream.
     logging.basicConfig(format="%(message)s")
     logging.getLogger("tokenmill").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.

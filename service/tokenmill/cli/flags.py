@@ -110,9 +110,9 @@ running = together(
 
 
 def store_at(root: Path | None) -> "Store":
-    from tokenmill.store.folders import Store, default_root
+    from tokenmill.store.folders import Store
 
-    return Store(root.expanduser() if root else default_root())
+    return Store.at(root)
 
 
 def progress_printer() -> Callable[["Progress"], None]:

@@ -96,16 +96,18 @@ def serve(models: tuple[str, ...], **given: Any) -> None:
 
 
 def _load(service: "Service", model: str, given: dict[str, Any]) -> None:
-    from tokenmill.serving.locate import locate
     from tokenmill.store.options import ExportOptions
     from tokenmill.store.recipe import ExportRequest
 
-    store, exporter = flags.store_at(given["models_dir"]), service.exporter(flags.progress_printer())
     options = ExportOptions(precision=given["precision"])
-    request = ExportRequest(model, given["revision"], options, given["tokenizer"], given["chat_template"])
-    card = locate(request, store, exporter, given["onnx_file"])
-    draft = locate(ExportRequest(given["draft_model"]), store, exporter) if given["draft_model"] else None
-    service.load(card, given["served_model_name"] or (model,), draft)
+    service.find_and_load(
+        ExportRequest(model, given["revision"], options, given["tokenizer"], given["chat_template"]),
+        flags.store_at(given["models_dir"]),
+        flags.progress_printer(),
+        names=given["served_model_name"],
+        draft=given["draft_model"],
+        graph=given["onnx_file"],
+    )
 
 
 def _welcome(service: "Service", url: str, needs_key: bool) -> str:

@@ -25,9 +25,7 @@ def main() -> int:
         os.nice(10)  # About a tenth of a busy core, so that it still ends on a saturated server.
         with suppress(OSError):  # When memory runs out, this process should be the one to go.
             Path("/proc/self/oom_score_adj").write_text("1000")
-    os.environ["THP_MEM_ALLOC_ENABLE"] = (
-        "1"  # Otherwise page faults on torch's big tensors take a fifth of the time.
-    )
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Otherwise torch's page faults take a fifth of the time.
     if job.background or not sys.stderr.isatty():
         disable_progress_bars()
     channel = os.fdopen(os.dup(1), "w", encoding="utf-8")

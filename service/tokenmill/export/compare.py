@@ -30,9 +30,7 @@ def compare(job: ChildJob, report: Callable[[Progress], None]) -> None:
             f"The checkpoint has {vocabulary} tokens, and the graph {card.geometry.vocabulary}."
         )
     reach = reach_of(checkpoint.config, card.geometry.context)
-    decoder = DECODERS[card.layout](
-        Placement(card.graph, card.geometry, ROWS, reach.context, exact=card.precision == "fp32")
-    )
+    decoder = DECODERS[card.layout](Placement.of(card, ROWS, reach.context))
 
     report(Progress(stage="Checking against transformers", fraction=0.3))
     sample = reference.check_sample(checkpoint, reach)

@@ -16,7 +16,7 @@ from tokenmill.export.layouts import blocks, dynamic, packed, static
 from tokenmill.export.linear import Linears
 from tokenmill.export.old_opsets import TORCH_OPSET, downgrade
 from tokenmill.export.verify import KL_GATES, ROWS, enforce_gate, measure, verify
-from tokenmill.machine import return_free_memory
+from tokenmill.pages import forget_mapped_weights, return_free_memory
 from tokenmill.runtime.decoder import Decoder, Placement
 from tokenmill.runtime.layouts import DECODERS
 from tokenmill.store.job import ChildJob, Progress
@@ -50,6 +50,7 @@ def export(job: ChildJob, report: Callable[[Progress], None]) -> None:
         _write(job, checkpoint, graphs, plan, inputs)
         if precision != "int8" or measure(_open(job, graphs), tuning)["overall"].mean_kl < _TUNING_TARGET:
             break
+        return_free_memory()
     else:
         raise ExportError("The export does not match transformers, even with every matmul in float.")
     del tuning, inputs
@@ -81,6 +82,7 @@ def _write(
     job: ChildJob, checkpoint: Checkpoint, graphs: Graphs, plan: PrecisionPlan, inputs: Mapping[str, Tensor]
 ) -> None:
     options = job.recipe.options
+    forget_mapped_weights()
     for name, traced in graphs.files.items():
         model = traced.clone()
         Linears(model, checkpoint.projections, options, plan, inputs).lower()
@@ -101,6 +103,7 @@ def _write(
 
 
 def _open(job: ChildJob, graphs: Graphs) -> Decoder:
+    forget_mapped_weights()
     exact = job.recipe.options.precision == "fp32"
     placement = Placement(job.folder / GRAPH, graphs.geometry, ROWS, graphs.geometry.context, exact=exact)
     return DECODERS[str(job.recipe.options.layout)](placement)

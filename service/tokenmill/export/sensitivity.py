@@ -45,9 +45,8 @@ def int4_plan(checkpoint: Checkpoint, samples: dict[str, Tensor]) -> PrecisionPl
 def recording_inputs(checkpoint: Checkpoint, wanted: bool) -> Iterator[dict[str, Tensor]]:
     """On exit, the dict holds what each linear layer was given meanwhile, as `[tokens, inputs]`."""
     seen: dict[str, list[Tensor]] = {name: [] for name in checkpoint.modules}
-    narrowed = lru_cache(1)(
-        lambda x: x.flatten(0, -2).bfloat16()
-    )  # Layers that share an input share its copy.
+    # Layers that share an input share its copy.
+    narrowed = lru_cache(1)(lambda x: x.flatten(0, -2).bfloat16())
     samples: dict[str, Tensor] = {}
     with ExitStack() as hooks:
         for name, module in checkpoint.modules.items() if wanted else ():

@@ -82,6 +82,10 @@ class HostCache(CacheMemory):
         return list(self.tensors[:, row, :, :length])
 
 
+def whole_pages(geometry: Geometry, tokens: int) -> int:
+    return math.ceil(tokens / page_tokens(geometry)) * page_tokens(geometry)
+
+
 def page_tokens(geometry: Geometry) -> int:
     """A capacity that is a multiple of this lets one row's pages go without another's."""
     return mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, geometry.vector_bytes)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.runtime.session import Provider
+from tokenmill.store.card import Card
 from tokenmill.store.manifest import Geometry
 
 Logits = NDArray[np.float32]
@@ -40,6 +41,14 @@ class Placement:
     repeatable: bool = False  # What the export's check found.
     exact: bool = True  # Whether the graph computes in fp32 throughout.
 
+    @staticmethod
+    def of(
+        card: Card, rows: int, context: int, provider: Provider = "cpu", device_bytes: int | None = None
+    ) -> "Placement":
+        repeatable = provider == "cpu" and bool(card.verification and card.verification.repeatable)
+        context, exact = min(context, card.geometry.context), card.precision == "fp32"
+        return Placement(card.graph, card.geometry, rows, context, provider, device_bytes, repeatable, exact)
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -49,9 +58,7 @@ class Limits:
     side_span: int  # The most tokens in each of its other spans.
     token_bytes: int  # Cache memory per token.
     row_slack: int  # Tokens' worth of memory that a row in use takes beyond its length.
-    padded: bool = (
-        False  # Whether a short span costs as much as `side_span` tokens, so that guesses are free.
-    )
+    padded: bool = False  # Whether every short span costs `side_span` tokens, so that guesses are free.
     repeatable: bool = False  # Whether logits are the same bits under any schedule.
 
     def row_bytes(self, length: int) -> int:

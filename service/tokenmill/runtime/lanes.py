@@ -63,9 +63,8 @@ class Lane:
 
         slot = np.arange(width)
         query_token, cache_token = np.minimum(slot // self.fold, last), np.minimum(slot, last)
-        queries = ((first + query_token) * self._token_vectors + slot % self.fold)[
-            ..., None
-        ] + self._query_heads
+        first_query = (first + query_token) * self._token_vectors + slot % self.fold
+        queries = first_query[..., None] + self._query_heads
         keys_and_values = ((first + cache_token) * self._token_vectors)[..., None] + self._cache_heads
         inputs = {
             "vectors": np.concatenate([queries, keys_and_values], axis=2),

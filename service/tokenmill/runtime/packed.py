@@ -5,16 +5,16 @@ from itertools import accumulate
 
 import numpy as np
 
-from tokenmill.runtime.cache import page_tokens
+from tokenmill.pages import on_huge_pages
+from tokenmill.runtime.cache import page_tokens, whole_pages
 from tokenmill.runtime.cuda import open_cache
 from tokenmill.runtime.decoder import Limits, Logits, Placement, Span
-from tokenmill.runtime.huge_pages import on_huge_pages
 from tokenmill.runtime.in_place import InPlaceDecoder
 from tokenmill.runtime.lanes import Lane, lanes_of
 from tokenmill.runtime.session import open_session
 
 LONGEST_SPAN = 512
-LONGEST_SIDE_SPAN = 16
+LONGEST_SIDE_SPAN = 32
 
 
 class PackedDecoder(InPlaceDecoder):
@@ -26,8 +26,7 @@ class PackedDecoder(InPlaceDecoder):
         self._binding = self._session.io_binding()
         # The operator wants room for the step's widest span after every row's last token.
         spare = max(prefill.slots(LONGEST_SPAN), decode.slots(LONGEST_SIDE_SPAN))
-        page = page_tokens(geometry)
-        self._cache = open_cache(placement, -(-(placement.context + spare) // page) * page, spare + 2)
+        self._cache = open_cache(placement, whole_pages(geometry, placement.context + spare), spare + 2)
         self._bound: dict[Lane, range] = {}
         self._logits = np.empty((1, geometry.vocabulary), np.float32)
         self.limits = Limits(
@@ -37,7 +36,7 @@ class PackedDecoder(InPlaceDecoder):
             side_span=LONGEST_SIDE_SPAN,
             repeatable=placement.repeatable,
             token_bytes=geometry.token_bytes,
-            row_slack=decode.slots(LONGEST_SIDE_SPAN) + page,  # Guesses, spare slots, the rest of a page.
+            row_slack=decode.slots(LONGEST_SIDE_SPAN) + page_tokens(geometry),
         )
 
     def run(self, spans: Sequence[Span]) -> Logits:

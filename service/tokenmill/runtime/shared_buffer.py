@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.runtime.cache import page_tokens
+from tokenmill.runtime.cache import page_tokens, whole_pages
 from tokenmill.runtime.cuda import open_cache
 from tokenmill.runtime.decoder import Logits, Placement, Span
 from tokenmill.runtime.grouping import run_in_groups
@@ -23,17 +23,15 @@ class SharedBufferDecoder(InPlaceDecoder):
         empty = self._inputs.empty_cache()[0]
         found = {"kv_heads": empty.shape[0], "head_size": empty.shape[2], "cache_type": empty.dtype.name}
         geometry = placement.geometry.model_copy(update=found)
-        page = page_tokens(geometry)
-        self._cache = open_cache(
-            replace(placement, geometry=geometry), -(-placement.context // page) * page, 64
-        )
+        capacity = whole_pages(geometry, placement.context)
+        self._cache = open_cache(replace(placement, geometry=geometry), capacity, least_capacity=64)
         self._bound = range(0)
         self.limits = replace(
             growing.limits,
             rows=self._cache.rows,
             context=min(placement.context, self._cache.shape[3]),
             token_bytes=geometry.token_bytes,
-            row_slack=growing.limits.side_span + page,
+            row_slack=growing.limits.side_span + page_tokens(geometry),
         )
 
     def run(self, spans: Sequence[Span]) -> Logits:

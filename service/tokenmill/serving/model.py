@@ -8,10 +8,10 @@ from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.speculation import Speculator
 from tokenmill.engine.worker import Worker
 from tokenmill.errors import ModelFolderError
-from tokenmill.machine import return_free_memory
+from tokenmill.pages import return_free_memory
 from tokenmill.runtime.decoder import Decoder, Limits, Placement
 from tokenmill.runtime.layouts import DECODERS
-from tokenmill.runtime.session import choose_provider
+from tokenmill.runtime.session import Provider
 from tokenmill.serving.planning import Planner
 from tokenmill.serving.prompts import PromptReader
 from tokenmill.serving.settings import Settings
@@ -25,10 +25,16 @@ log = logging.getLogger(__name__)
 
 class Model:
     def __init__(
-        self, card: Card, names: tuple[str, ...], settings: Settings, budget: CacheBudget, draft: Card | None
+        self,
+        card: Card,
+        names: tuple[str, ...],
+        settings: Settings,
+        provider: Provider,
+        budget: CacheBudget,
+        draft: Card | None,
     ) -> None:
-        self.card, self.names, self.name, self.settings = card, names, names[0], settings
-        self.provider = choose_provider(settings.provider)
+        self.card, self.names, self.name = card, names, names[0]
+        self.settings, self._provider = settings, provider
         self.requests = 0  # In flight. Counted on the event loop.
         self.tokenizer = _tokenizer_of(card)
         if (asked := settings.max_context or 0) > card.geometry.context:
@@ -56,20 +62,8 @@ class Model:
         return_free_memory()
 
     def _open(self, card: Card, context: int, rows: int) -> Decoder:
-        repeatable = self.provider == "cpu" and bool(card.verification and card.verification.repeatable)
-        context = min(context, card.geometry.context)
         device_bytes = self.settings.kv_cache_mb and self.settings.kv_cache_mb << 20
-        placement = Placement(
-            card.graph,
-            card.geometry,
-            rows,
-            context,
-            self.provider,
-            device_bytes,
-            repeatable,
-            card.precision == "fp32",
-        )
-        return DECODERS[card.layout](placement)
+        return DECODERS[card.layout](Placement.of(card, rows, context, self._provider, device_bytes))
 
     def _drafter(self, target: Decoder, card: Card) -> DraftModel:
         if not self.tokenizer.same_vocabulary(_tokenizer_of(card)):

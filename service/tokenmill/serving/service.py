@@ -21,10 +21,12 @@ from tokenmill.errors import (
     OverloadedError,
     TokenmillError,
 )
-from tokenmill.machine import allowed_memory, return_free_memory
+from tokenmill.machine import allowed_memory
+from tokenmill.pages import return_free_memory
 from tokenmill.runtime.cuda import free_device_bytes
 from tokenmill.runtime.session import USUAL_PRECISION, choose_provider, use_threads
 from tokenmill.serving.exports import Exporter
+from tokenmill.serving.locate import locate
 from tokenmill.serving.model import Model
 from tokenmill.serving.request import Request
 from tokenmill.serving.settings import Settings
@@ -32,6 +34,7 @@ from tokenmill.serving.stream import Stream, Switchboard
 from tokenmill.store.card import Card, own_card
 from tokenmill.store.folders import Store
 from tokenmill.store.job import Progress
+from tokenmill.store.recipe import ExportRequest
 
 T = TypeVar("T")
 
@@ -72,16 +75,20 @@ class Service:
         yield
         self._unavailable = None
 
-    def load(self, card: Card, names: tuple[str, ...], draft: Card | None = None) -> Model:
-        """Blocks, so it belongs off the event loop."""
-        with self._changing:
-            if taken := [name for model in self.models for name in model.names if name in names]:
-                raise ConflictError(f"A model named {taken[0]!r} is already being served.")
-            model = Model(card, names, self.settings, self.budget, draft)
-            self._engine.attach(model.worker)
-            self.models = [*self.models, model]
-        return_free_memory()
-        return model
+    def find_and_load(
+        self,
+        request: ExportRequest,
+        store: Store,
+        report: Callable[[Progress], None],
+        names: tuple[str, ...] = (),
+        draft: str | None = None,
+        graph: str | None = None,
+    ) -> Model:
+        """Exports the model and its draft first, if they are checkpoints that the store does not hold."""
+        exporter = self.exporter(report)
+        card = locate(request, store, exporter, graph)
+        draft_card = locate(ExportRequest(draft), store, exporter) if draft else None
+        return self._load(card, names or (request.model,), draft_card)
 
     def load_once(self, folder: Path) -> None:
         """Serves a folder of the store under its name there."""
@@ -89,7 +96,7 @@ class Service:
             if model := next((model for model in self.models if model.card.folder.samefile(folder)), None):
                 model.names = tuple(dict.fromkeys([*model.names, folder.name]))
             else:
-                self.load(own_card(folder), (folder.name,))
+                self._load(own_card(folder), (folder.name,))
 
     async def unload(self, name: str) -> None:
         """Takes no new requests for the model, and returns once the running ones have finished."""
@@ -159,6 +166,16 @@ class Service:
 
     async def off_loop(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._preparers.submit(work))
+
+    def _load(self, card: Card, names: tuple[str, ...], draft: Card | None = None) -> Model:
+        with self._changing:
+            if taken := [name for model in self.models for name in model.names if name in names]:
+                raise ConflictError(f"A model named {taken[0]!r} is already being served.")
+            model = Model(card, names, self.settings, self.provider, self.budget, draft)
+            self._engine.attach(model.worker)
+            self.models = [*self.models, model]
+        return_free_memory()
+        return model
 
     def _withdraw(self, name: str) -> Model:
         with self._changing:

@@ -81,9 +81,8 @@ class Stream:
         self.model_name = request.model or model.name
         self.usage = Usage(sum(map(len, plan.prompts)))
         self._board = board
-        self._scope = (
-            request.scope if model.settings.prefix_cache else object()
-        )  # Its own choices still share.
+        # With the prefix cache off, its own choices still share.
+        self._scope = request.scope if model.settings.prefix_cache else object()
         self._began = time.monotonic()
         self._unstarted = iter(enumerate(plan.tasks))
         self._choices: dict[int, _Choice] = {}  # By sequence, until its finish has been read.

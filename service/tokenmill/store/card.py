@@ -39,6 +39,7 @@ def own_card(folder: Path) -> Card:
     options = manifest.identity.options
     if not (options.layout and options.precision):
         raise ModelFolderError(f"The manifest in {folder} names no layout or no precision.")
+    template = (folder / CHAT_TEMPLATE).read_bytes().decode() if CHAT_TEMPLATE in manifest.files else None
     return Card(
         folder=folder,
         graph=folder / GRAPH,
@@ -47,9 +48,7 @@ def own_card(folder: Path) -> Card:
         geometry=manifest.geometry,
         generation=manifest.generation,
         special_tokens=manifest.special_tokens,
-        chat_template=(folder / CHAT_TEMPLATE).read_bytes().decode()
-        if CHAT_TEMPLATE in manifest.files
-        else None,
+        chat_template=template,
         response_template=manifest.response_template,
         size=manifest.size,
         created=manifest.created,

@@ -17,13 +17,15 @@ from tokenmill.store.options import ExportOptions
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}"
 
 
-def default_root() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenmill", "models").expanduser()
-
-
 @dataclass(frozen=True)
 class Store:
     root: Path
+
+    @staticmethod
+    def at(root: str | Path | None) -> "Store":
+        """By default, in the user's cache folder."""
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenmill", "models")
+        return Store(Path(root or usual).expanduser())
 
     def name_for(self, origin: Origin, identity: Identity) -> str:
         name = re.sub(r"[^\w.-]+", "--", origin.name, flags=re.ASCII).strip("._-")[:100] or "model"

@@ -74,12 +74,9 @@ def _precision(folder: Path, path: Path) -> Precision:
             Path(tensor.location).is_absolute() or ".." in Path(tensor.location).parts
         ):
             raise ModelFolderError(f"{path} takes weights from {tensor.location}, which is outside {folder}.")
-        if tensor and (
-            precision := _BY_BITS.get(
-                tensor.dtype.bitwidth if tensor.dtype.is_floating_point() or tensor.dtype.is_integer() else 0
-            )
-        ):
-            sizes[precision] += tensor.size
+        is_number = tensor and (tensor.dtype.is_floating_point() or tensor.dtype.is_integer())
+        if tensor and is_number and tensor.dtype.bitwidth in _BY_BITS:
+            sizes[_BY_BITS[tensor.dtype.bitwidth]] += tensor.size
     return "int4" if four_bits else max(sizes, key=sizes.__getitem__, default="fp32")
 
 

@@ -25,10 +25,8 @@ _CALL_FORMATS: list[tuple[str, Json]] = [
     ("<tool_call>", _TAGGED),  # Hermes, Qwen, SmolLM3, Granite 4
     ("[TOOL_CALLS]", {"open": "[TOOL_CALLS]", "content": "text"}),  # Mistral
     ("<|tool_call|>", {"open": "<|tool_call|>", "content": "text"}),  # Granite 3, Phi-4-mini
-    (
-        "<|python_tag|>",
-        {"open_pattern": r'<\|python_tag\|>|\A\s*(?=\{\s*"name")', "content": "text"},
-    ),  # Llama 3
+    # Llama 3
+    ("<|python_tag|>", {"open_pattern": r'<\|python_tag\|>|\A\s*(?=\{\s*"name")', "content": "text"}),
 ]
 
 

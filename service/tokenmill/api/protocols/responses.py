@@ -105,13 +105,14 @@ class ResponsesBody(Strict):
 
     def request(self) -> Request:
         choice, format = self.tool_choice, self.text.format
+        constraint = (
+            None if format.type == "text" else Constraint.of_schema("text.format", format.json_schema)
+        )
         return Request(
             self.model,
             [Chat(self._messages(), [tool.for_template() for tool in self.tools])],
             Options(max_tokens=self.max_output_tokens, temperature=self.temperature, top_p=self.top_p),
-            constraint=None
-            if format.type == "text"
-            else Constraint.of_schema("text.format", format.json_schema),
+            constraint=constraint,
             tool_choice=tool_choice(choice, self.parallel_tool_calls),
             field_names={"max_tokens": "max_output_tokens", "messages": "input"},
         )
