@@ -19,15 +19,6 @@ from benchmarks.servers import checkpoint
 SAMPLED = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0, "ignore_eos": True}
 GREEDY = {"temperature": 0}
 _MODULES = (argparse, calendar, difflib, shutil, statistics, tarfile)
-_SCHEMA = {
-    "type": "object",
-    "properties": {
-        "title": {"type": "string"},
-        "points": {"type": "array", "items": {"type": "string"}, "minItems": 60},
-    },
-    "required": ["title", "points"],
-    "additionalProperties": False,
-}
 
 
 @dataclass(frozen=True)
@@ -57,13 +48,11 @@ class Workloads:
         return self._tokenizer.decode(tokens[start : start + length])
 
     def make(self, name, seed):
-        return getattr(self, name)(random.Random(f"{name.partition('_')[0]} {seed}"))
+        return getattr(self, name)(random.Random(f"{name} {seed}"))
 
-    def chat(self, rng, **options):
+    def chat(self, rng):
         sizes = [(rng.randint(100, 420), rng.randint(32, 128)) for _ in range(32)]
-        return Workload(
-            16, [{"prompt": self.passage(rng, p), "max_tokens": n, **SAMPLED, **options} for p, n in sizes]
-        )
+        return Workload(16, [{"prompt": self.passage(rng, p), "max_tokens": n, **SAMPLED} for p, n in sizes])
 
     def single(self, rng):
         return Workload(
@@ -108,20 +97,6 @@ class Workloads:
             for topic in asked
         ]
         return Workload(1, [{"prompt": prompt, "max_tokens": 96, **GREEDY} for prompt in prompts])
-
-    # `chat` with one feature each, for Tokenmill alone.
-
-    def chat_logprobs(self, rng):
-        return self.chat(rng, logprobs=5)
-
-    def chat_schema(self, rng):
-        return self.chat(rng, structured_outputs={"json": _SCHEMA})
-
-    def chat_unstreamed(self, rng):
-        return self.chat(rng, stream=False)
-
-    def chat_n4(self, rng):
-        return Workload(4, self.chat(rng, n=4).bodies[:8])
 
 
 def _edit_prompt(function):
