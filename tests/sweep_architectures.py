@@ -60,9 +60,10 @@ PARTICULAR = {
         "n_recurrent_layers": 2,
         "n_output_layers": 0,
     },
-    "dots3_note": {"layer_types": ["full_attention"] * 2, "per_layer_config": {}},
     "hrm_text": {"H_cycles": 1, "L_cycles": 1, "num_layers_per_stack": 1},
     "kolibri1_1": {"index_layers": [1], "index_num_heads": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},  # As in its published checkpoints.
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
 }
 UNTRIED = "Not tried: no tiny model of this type could be built and run"
 HEADER = """# Architectures

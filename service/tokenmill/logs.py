@@ -19,3 +19,10 @@ class JsonLines(logging.Formatter):
             "traceback": record.exc_info and self.formatException(record.exc_info),
         }
         return json.dumps({name: value for name, value in line.items() if value is not None})
+
+
+class StartUpLines(JsonLines):
+    """Until the server is ready, remarks are for the person who started it, and stay plain."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return super().format(record) if hasattr(record, "facts") else record.getMessage()

@@ -174,6 +174,11 @@ def test_keys_guard_every_route_and_separate_the_cache(exported, tmp_path):
         )
 
 
+def test_a_base_url_without_v1_is_told_so(server):
+    response = server.post("/chat/completions", messages=[])
+    assert (response.status_code, "start with /v1" in response.json()["error"]["message"]) == (404, True)
+
+
 def test_cors_is_off_by_default(server):
     assert (
         "access-control-allow-origin"

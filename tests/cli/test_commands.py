@@ -60,6 +60,7 @@ def test_ordinary_mistakes_get_one_line(server, checkpoint, exported, tmp_path):
         (["export", "./model.Q4.gguf"], "GGUF"),
         (["export", "no/such/folder"], "neither a folder"),
         (["export", "some/model"], "Check the network"),
+        (["export", "https://huggingface.co/some/model/"], "Cannot get some/model from"),
         (["export", checkpoint, "--output", tmp_path / "file/out"], "Cannot write"),
         (["export", checkpoint, "--output", tmp_path], "already holds something else"),
         (["export", checkpoint, "--opset", 15], "only for the dynamic"),

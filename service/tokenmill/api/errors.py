@@ -81,6 +81,12 @@ def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> JSONResponse:
         return problem_of(error).response(request.url.path)
 
+    async def no_route(request: Request, error: Exception) -> JSONResponse:
+        path = request.url.path
+        message = f"There is no route {path[:200]!a}. OpenAI's start with /v1, and /docs lists them all."
+        return Problem(404, message).response(path)
+
+    app.add_exception_handler(404, no_route)
     for kind in (errors.TokenmillError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, respond)
 

@@ -28,6 +28,8 @@ def generate(model: str, prompt: str, system: str | None, raw: bool, **given: An
     if raw and system:
         raise click.UsageError("--system is for a chat, so it cannot go with --raw.")
     prompt = sys.stdin.read().removeprefix("\ufeff") if prompt == "-" else prompt
+    if not prompt.strip():
+        raise click.UsageError("PROMPT is empty.")
     options = {name: given.pop(name) for name in ("max_tokens", "temperature", "top_p", "seed")}
     with LocalModel(model, on_progress=flags.progress_printer(), **given) as local:
         if system or (local.can_chat and not raw):

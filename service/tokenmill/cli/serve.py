@@ -12,7 +12,7 @@ import click
 from tokenmill.cli import flags
 from tokenmill.cli.flags import setting
 from tokenmill.errors import TokenmillError
-from tokenmill.logs import JsonLines
+from tokenmill.logs import JsonLines, StartUpLines
 from tokenmill.serving.settings import Settings
 
 if TYPE_CHECKING:
@@ -75,6 +75,8 @@ def serve(models: tuple[str, ...], **given: Any) -> None:
     access = Access(given["host"], given["api_key"], given["admin_key"], given["cors_origin"])
     settings = Settings(**{name: given[name] for name in Settings.__dataclass_fields__})
     share_one_pool(settings.threads)
+    log = logging.getLogger().handlers[0]
+    log.setFormatter(StartUpLines())
     with (
         suppress(KeyboardInterrupt),
         closing(Service(settings)) as service,
@@ -87,7 +89,7 @@ def serve(models: tuple[str, ...], **given: Any) -> None:
             for model in models:
                 _load(service, model, given)
         click.echo(_welcome(service, server.url, needs_key=bool(access.api_keys)), err=True)
-        logging.getLogger().handlers[0].setFormatter(JsonLines())
+        log.setFormatter(JsonLines())
         try:
             server.wait()
             raise TokenmillError("The HTTP server stopped by itself.")

@@ -8,7 +8,6 @@ from typing import Literal
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when onnxruntime is imported.
 
 import numpy as np
-import onnx.parser
 import onnxruntime as ort
 
 from tokenmill.errors import ModelFolderError, TokenmillError
@@ -37,8 +36,8 @@ _HEAVY = ("MatMul", "Gemm", "Attention")
 # The first is slower than the two nodes it replaces. The others would change the verified arithmetic.
 _UNWANTED_FUSIONS = ["SkipLayerNormFusion", "MatMulScaleFusion", "DynamicQuantizeMatMulFusion"]
 
-_INT8_PROBE = """<ir_version: 10, opset_import: ["": 21]>
-probe (uint8[rows, 2] a) => (int32[rows, 1] y) <int8[2, 1] b = {127, 127}> { y = MatMulInteger(a, b) }"""
+# Multiplies rows of two uint8 by (127, 127). It is a file because onnx takes half a second to import.
+INT8_PROBE = Path(__file__).with_name("int8_probe.onnx")
 
 _threads: int | None = None
 _one_pool = False
@@ -84,8 +83,7 @@ def choose_provider(asked: str) -> Provider:
 @cache
 def int8_saturates() -> bool:
     """Without VNNI, x86's fast int8 kernel adds pairs of products in 16 bits, and is silently wrong."""
-    graph = onnx.parser.parse_model(_INT8_PROBE).SerializeToString()
-    session = ort.InferenceSession(graph, _options(), providers=["CPUExecutionProvider"])
+    session = ort.InferenceSession(INT8_PROBE, _options(), providers=["CPUExecutionProvider"])
     largest = ({"a": np.full((rows, 2), 255, np.uint8)} for rows in (1, 8))
     return any((session.run(None, inputs)[0] != 2 * 255 * 127).any() for inputs in largest)
 

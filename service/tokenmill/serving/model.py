@@ -1,6 +1,7 @@
 """A loaded model: its decoder, its share of the engine, and the text around it."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 from tokenmill.engine.draft_model import DraftModel
 from tokenmill.engine.rows import CacheBudget, Rows
@@ -36,13 +37,15 @@ class Model:
         self.card, self.names, self.name = card, names, names[0]
         self.settings, self._provider = settings, provider
         self.requests = 0  # In flight. Counted on the event loop.
-        self.tokenizer = _tokenizer_of(card)
         if (asked := settings.max_context or 0) > card.geometry.context:
             raise ModelFolderError(
                 f"--max-context is {asked}, but the model's is {card.geometry.context} tokens."
             )
 
-        decoder = self._open(card, asked or card.geometry.context, settings.max_batch)
+        with ThreadPoolExecutor(1) as beside:  # ONNX Runtime loads without the GIL.
+            tokenizer, template = beside.submit(_tokenizer_of, card), beside.submit(_template_of, card)
+            decoder = self._open(card, asked or card.geometry.context, settings.max_batch)
+        self.tokenizer = tokenizer.result()
         drafter = self._drafter(decoder, draft) if draft else None
         decoder = drafter or decoder
         self.limits = decoder.limits
@@ -51,9 +54,7 @@ class Model:
         scheduler = Scheduler(self.limits, Rows(decoder, budget, keep=settings.prefix_cache))
         self.worker = Worker(decoder, scheduler, Speculator(self.limits, settings.speculation, drafter))
 
-        source = card.chat_template
-        template = ChatTemplate(source, card.special_tokens, card.response_template) if source else None
-        self.reader = PromptReader(self.tokenizer, template, self.context, card.geometry.vocabulary)
+        self.reader = PromptReader(self.tokenizer, template.result(), self.context, card.geometry.vocabulary)
         self.planner = Planner(self.reader, card.generation)
 
     def close(self) -> None:
@@ -83,6 +84,11 @@ def _tokenizer_of(card: Card) -> Tokenizer:
     if not (card.folder / TOKENIZER).is_file():
         raise ModelFolderError(f"{card.folder} has no tokenizer. To serve it, export it with --tokenizer.")
     return Tokenizer(card.folder / TOKENIZER, card.generation.stop_token_ids)
+
+
+def _template_of(card: Card) -> ChatTemplate | None:
+    source = card.chat_template
+    return ChatTemplate(source, card.special_tokens, card.response_template) if source else None
 
 
 def _fit_context(limits: Limits, budget: CacheBudget, insist: bool) -> int:

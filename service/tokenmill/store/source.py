@@ -81,11 +81,12 @@ def hub_origin(model: str, revision: str | None) -> Origin:
         raise CheckpointError(
             f"{model} is a GGUF file. Give the Hugging Face checkpoint that it was made from."
         )
+    name = model.strip().removeprefix("https://huggingface.co/").removesuffix("/")  # As it is pasted.
     try:
-        validate_repo_id(model)
+        validate_repo_id(name)
     except hub_errors.HFValidationError:
         raise CheckpointError(f"{model[:200]!r} is neither a folder nor a Hugging Face model id.") from None
-    return Origin(name=model, revision=revision or "main")
+    return Origin(name=name, revision=revision or "main")
 
 
 def hub_source(origin: Origin, patterns: tuple[str, ...]) -> Source:
@@ -144,7 +145,8 @@ def _hub_errors(origin: Origin) -> Iterator[None]:
     except (httpx2.HTTPError, hub_errors.OfflineModeIsEnabled, hub_errors.LocalEntryNotFoundError) as error:
         cause = without_token(str(error)).partition("\n")[0].rstrip(".")
         raise HubUnreachableError(
-            f"Cannot get {origin.name} from Hugging Face: {cause}. Check the network, or give a local folder."
+            f"Cannot get {origin.name} from Hugging Face: {cause}. "
+            "Check the network and the spelling, or give a local folder."
         ) from None
 
 

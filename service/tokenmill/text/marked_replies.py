@@ -4,8 +4,6 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from transformers.utils.chat_parsing import ResponseParser
-
 from tokenmill.text.parts import Call, Kind, Part
 from tokenmill.text.reply_formats import REASONING, TOOL_CALLS, Json, ReplyFormat
 
@@ -14,6 +12,8 @@ class MarkedParser:
     """A call is given out whole, once it is known to be one. Anything else in a call's marks is text."""
 
     def __init__(self, format: ReplyFormat, tools: list[Json], most_calls: int) -> None:
+        from transformers.utils.chat_parsing import ResponseParser  # So that a start need not wait for it.
+
         self._parser: ResponseParser | None = ResponseParser(
             format.template, prefix=format.prefix, tools=[*tools]
         )

@@ -4,8 +4,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
 from tokenmill.errors import InvalidRequestError
 from tokenmill.text import reply_formats
 from tokenmill.text.reply_formats import THINK, TOOL_CALLS, Json, ReplyFormat
@@ -21,11 +19,14 @@ class Chat:
     variables: Json = field(default_factory=dict)  # Such as `enable_thinking`.
 
 
-@dataclass(frozen=True)
 class ChatTemplate:
-    source: str
-    special_tokens: dict[str, str]
-    response_template: Json | None = None
+    def __init__(
+        self, source: str, special_tokens: dict[str, str], response_template: Json | None = None
+    ) -> None:
+        from transformers.utils.chat_template_utils import render_jinja_template  # Slow to import.
+
+        self.source, self.special_tokens, self.response_template = source, special_tokens, response_template
+        self._render_jinja = render_jinja_template
 
     def render(self, chat: Chat) -> str:
         """The prompt for the next reply. It already holds every special token, the first one too."""
@@ -62,7 +63,7 @@ class ChatTemplate:
     def _render(self, chat: Chat, messages: list[Json], tools: list[Json]) -> str:
         variables: Json = {**chat.variables, **self.special_tokens}
         try:
-            rendered = render_jinja_template(
+            rendered = self._render_jinja(
                 [messages],
                 tools=[*tools] or None,
                 chat_template=self.source,
