@@ -40,7 +40,7 @@ class Report:
     health_p99_ms: float = 0
     probe_answers: Counter = field(default_factory=Counter)
     megabytes: list = field(default_factory=list)
-    peak_throughput: float = 0
+    peaks: list = field(default_factory=list)  # Throughput before and after, since machines drift.
     throughput: float = 0
     export: str = ""
     left_running: float = 0
@@ -57,9 +57,7 @@ class Soak:
 
     async def run(self, seconds):
         report = self.report
-        report.peak_throughput = await self.throughput(
-            seconds / 10, [self.client(n, rude=False) for n in range(BATCH)]
-        )
+        report.peaks.append(await self.peak(seconds / 10))
         clients = [self.client(BATCH + n, rude=True) for n in range(CLIENTS)]
         report.throughput = await self.throughput(
             seconds, [*clients, self.probe(), self.watch(seconds), self.administer()]
@@ -68,7 +66,12 @@ class Soak:
         report.left_running = await self.metric(
             "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
         )
+        report.peaks.append(await self.peak(seconds / 10))
         return report
+
+    async def peak(self, seconds):
+        """With as many polite clients as rows."""
+        return await self.throughput(seconds, [self.client(n, rude=False) for n in range(BATCH)])
 
     async def throughput(self, seconds, tasks):
         """Output tokens a second, counted at the deadline."""
