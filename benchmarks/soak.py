@@ -17,6 +17,7 @@ from pathlib import Path
 
 import aiohttp
 import numpy as np
+import uvloop
 
 from benchmarks.servers import started
 
@@ -172,7 +173,7 @@ def soak(model, checkpoint, seconds):
             checkpoint.parent,
         ]
         with started("tokenmill", model, *flags) as server:
-            return asyncio.run(run(server))
+            return uvloop.run(run(server))
 
 
 if __name__ == "__main__":

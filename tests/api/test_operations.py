@@ -67,6 +67,8 @@ def test_a_hang_up_frees_the_row_or_the_place_in_the_queue(controlled):
                     eventually(lambda: server.metric("num_requests_waiting") == 1)
                     refused = server.post("/v1/completions", **LONG)
                     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+                    assert server.http.post("/v1/completions", content=b"unread").status_code == 429
+                    assert server.post("/v1/models/absent/load").status_code == 404
                 eventually(lambda: server.metric("num_requests_waiting") == 0)
             running(server, 0)
         assert server.metric("request_success_total", finished_reason="abort") == 4

@@ -16,6 +16,7 @@ from tokenmill.api.generation import generation_routes
 from tokenmill.api.metrics import Metrics
 from tokenmill.api.probes import probe_routes
 from tokenmill.api.request_log import RequestLog
+from tokenmill.api.shedding import ShedLoad
 from tokenmill.serving.jobs import Jobs
 from tokenmill.serving.service import Service
 
@@ -40,6 +41,7 @@ def create_app(service: Service, jobs: Jobs, access: Access, checkpoint_root: Pa
 
     # From the inside out.
     app.add_middleware(JsonBodies)
+    app.add_middleware(ShedLoad, service)
     app.add_middleware(RequireKey, access)
     if access.cors_origins:
         everything = ["*"]

@@ -42,6 +42,7 @@ class Lane:
         self._return_offsets = head % fold * self.heads + head // fold
         self.cache_inputs = cache_names(f"{name}.past", geometry)
         self.cache_outputs = cache_names(f"{name}.present", geometry)
+        self.idle = self.route([], [])
 
     def slots(self, tokens: int) -> int:
         return (tokens * self.fold + 1) // 2 * 2

@@ -71,7 +71,8 @@ class PackedDecoder(InPlaceDecoder):
         returns = np.empty((offsets[-1], self._lanes[0].heads), np.int64)
         vectors = 0
         for lane, members in zip(self._lanes, (long, short), strict=True):
-            route = lane.route([spans[index] for index in members], [offsets[index] for index in members])
+            own_spans, own_offsets = [spans[i] for i in members], [offsets[i] for i in members]
+            route = lane.route(own_spans, own_offsets) if members else lane.idle
             if members or len(self._bound.get(lane, ())) != 1:  # An idle lane may stay on any one row.
                 self._bind_cache(lane, route.rows)
             tokens = [token for index in members for token in range(offsets[index], offsets[index + 1])]

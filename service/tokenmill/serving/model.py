@@ -57,6 +57,10 @@ class Model:
         self.reader = PromptReader(self.tokenizer, template.result(), self.context, card.geometry.vocabulary)
         self.planner = Planner(self.reader, card.generation)
 
+    @property
+    def full(self) -> bool:
+        return self.requests >= self.most_requests
+
     def close(self) -> None:
         """Gives the weights' memory back, whoever may still refer to the model."""
         del self.worker

@@ -154,15 +154,16 @@ class Service:
         if self._unavailable or not self.alive:
             raise NotReadyError(self._unavailable or "The engine has stopped.")
         model = self.model(name)
-        if model.requests >= model.most_requests:
-            raise OverloadedError(
-                f"The queue is full, at {self.settings.max_queue} requests. Try again soon."
-            )
+        if model.full:
+            raise self.queue_full()
         model.requests += 1
         try:
             yield model
         finally:
             model.requests -= 1
+
+    def queue_full(self) -> OverloadedError:
+        return OverloadedError(f"The queue is full, at {self.settings.max_queue} requests. Try again soon.")
 
     async def off_loop(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._preparers.submit(work))
