@@ -43,7 +43,7 @@ def export(job: ChildJob, report: Callable[[Progress], None]) -> None:
     with sensitivity.recording_inputs(checkpoint, wanted=precision == "int4") as inputs:
         tuning = reference.passages(checkpoint, "tune", reach.context) if "int" in precision else []
     plans: Iterable[PrecisionPlan] = [
-        sensitivity.int4_plan(checkpoint, inputs) if inputs else PrecisionPlan()
+        sensitivity.int4_plan(checkpoint, tuning, inputs) if inputs else PrecisionPlan()
     ]
     for plan in sensitivity.int8_plans(checkpoint, tuning) if precision == "int8" else plans:
         report(Progress(stage=f"Writing {precision} weights{_describe(plan)}", fraction=0.55))

@@ -36,6 +36,6 @@ def rotate(x: Tensor) -> Tensor:
     return (x.reshape(-1, len(block)) @ block).reshape(x.shape)
 
 
-def quantize(x: Tensor) -> Quantized:
-    scales = x.abs().amax(dim=-1, keepdim=True).clamp_min(1e-30) / LARGEST
+def quantize(x: Tensor, largest: int = LARGEST) -> Quantized:
+    scales = x.abs().amax(dim=-1, keepdim=True).clamp_min(1e-30) / largest
     return Quantized((x / scales).round_().to(torch.int8), scales)

@@ -1,4 +1,4 @@
-"""Finds the matmuls that int8 harms most, and the plans that spare them."""
+"""Finds the matmuls that rounding harms most, and the plans that spare them."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from tokenmill.export.checkpoint import Checkpoint, Projection
-from tokenmill.export.quantize import quantize, rotate
+from tokenmill.export.quantize import LARGEST, quantize, rotate
 from tokenmill.export.reference import Passage, joined, kl_divergence
 from tokenmill.store.manifest import PrecisionPlan
 
 _PROBE_TOKENS = 12
 _PROBES_PER_PASS = 64
 _LOUD_MATMULS = 4
+_INT4_PROBE_TOKENS = 32
+_INT4_LARGEST = 9  # With one scale a row, this is as coarse as 4 bits with one a block.
+_SPARED_SHARE = 0.05  # Of all weights. They add about 4% to the size.
 
 
 def int8_plans(checkpoint: Checkpoint, sample: list[Passage]) -> Iterator[PrecisionPlan]:
@@ -29,8 +32,8 @@ def int8_plans(checkpoint: Checkpoint, sample: list[Passage]) -> Iterator[Precis
     yield PrecisionPlan(in_float=frozenset(checkpoint.projections))
 
 
-def int4_plan(checkpoint: Checkpoint, samples: dict[str, Tensor]) -> PrecisionPlan:
-    """The head, the value projections and the matmuls with the largest inputs keep 8 bits."""
+def int4_plan(checkpoint: Checkpoint, sample: list[Passage], samples: dict[str, Tensor]) -> PrecisionPlan:
+    """8 bits stay in the head, the values, the matmuls with the largest inputs, and those that suffer most."""
     loudest = frozenset(sorted(samples, key=lambda name: -samples[name].abs().max().item())[:_LOUD_MATMULS])
     head = checkpoint.model.get_output_embeddings()
     spared = {
@@ -38,6 +41,13 @@ def int4_plan(checkpoint: Checkpoint, samples: dict[str, Tensor]) -> PrecisionPl
         for name, part in checkpoint.projections.items()
         if part.module is head or name.endswith("v_proj") or part.weight.shape[1] % 16  # The smallest block.
     }
+    damage = _damage(checkpoint, torch.tensor([joined(sample, _INT4_PROBE_TOKENS)]), _INT4_LARGEST)
+    sizes = {name: part.weight.numel() for name, part in checkpoint.projections.items()}
+    room = _SPARED_SHARE * sum(sizes.values())
+    for name in sorted(damage, key=lambda name: -damage[name] / sizes[name]):
+        if name not in loudest | spared and sizes[name] <= room:
+            spared.add(name)
+            room -= sizes[name]
     return PrecisionPlan(precise_first_token=loudest, in_int8=loudest | spared)
 
 
@@ -71,8 +81,8 @@ def _worst(damage: dict[str, float], share: float) -> frozenset[str]:
 
 
 @torch.no_grad()
-def _damage(checkpoint: Checkpoint, probe: Tensor) -> dict[str, float]:
-    """KL with one layer alone in int8, for each layer. Copies of the probe in one batch test many at once.
+def _damage(checkpoint: Checkpoint, probe: Tensor, largest: int = LARGEST) -> dict[str, float]:
+    """KL with one layer alone rounded, for each layer. Copies of the probe in one batch test many at once.
 
     Position 0 has a cure of its own, so it counts only where the probe has no other position.
     """
@@ -84,7 +94,7 @@ def _damage(checkpoint: Checkpoint, probe: Tensor) -> dict[str, float]:
         with ExitStack() as hooks:
             for copy, name in enumerate(group):
                 projection = checkpoint.projections[name]
-                hook = partial(_round_one_copy, projection, copy, copies)
+                hook = partial(_round_one_copy, projection, largest, copy, copies)
                 hooks.enter_context(checkpoint.modules[name].register_forward_hook(hook))
             output = checkpoint.model(probe.repeat(copies, 1), use_cache=False, logits_to_keep=scored)
         *rounded, exact = output.logits.chunk(copies)
@@ -95,10 +105,15 @@ def _damage(checkpoint: Checkpoint, probe: Tensor) -> dict[str, float]:
 
 
 def _round_one_copy(
-    projection: Projection, copy: int, copies: int, module: nn.Module, inputs: tuple[Tensor], output: Tensor
+    projection: Projection,
+    largest: int,
+    copy: int,
+    copies: int,
+    _: nn.Module,
+    inputs: tuple[Tensor],
+    output: Tensor,
 ) -> None:
-    x, weight = (
-        quantize(rotate(t)).restored() for t in (inputs[0].chunk(copies)[copy], projection.weight.float())
-    )
+    x = quantize(rotate(inputs[0].chunk(copies)[copy])).restored()
+    weight = quantize(rotate(projection.weight.float()), largest).restored()
     bias = None if projection.bias is None else projection.bias.float()
     output.chunk(copies)[copy].copy_(nn.functional.linear(x, weight, bias))
