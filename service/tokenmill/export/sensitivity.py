@@ -33,7 +33,7 @@ def int8_plans(checkpoint: Checkpoint, sample: list[Passage]) -> Iterator[Precis
 
 
 def int4_plan(checkpoint: Checkpoint, sample: list[Passage], samples: dict[str, Tensor]) -> PrecisionPlan:
-    """8 bits stay in the head, the values, the matmuls with the largest inputs, and those that suffer most."""
+    """8 bits stay in the head, the values, the matmuls with the largest inputs, and the most sensitive."""
     loudest = frozenset(sorted(samples, key=lambda name: -samples[name].abs().max().item())[:_LOUD_MATMULS])
     head = checkpoint.model.get_output_embeddings()
     spared = {
