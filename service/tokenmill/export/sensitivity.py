@@ -16,7 +16,7 @@ _PROBE_TOKENS = 12
 _PROBES_PER_PASS = 64
 _LOUD_MATMULS = 4
 _INT4_PROBE_TOKENS = 32
-_INT4_LARGEST = 9  # With one scale a row, this is as coarse as 4 bits with one a block.
+_INT4_LARGEST = 9  # With one scale a row, this is about as coarse as 4 bits with one a block.
 _SPARED_SHARE = 0.05  # Of all weights. They add about 4% to the size.
 
 
@@ -32,9 +32,9 @@ def int8_plans(checkpoint: Checkpoint, sample: list[Passage]) -> Iterator[Precis
     yield PrecisionPlan(in_float=frozenset(checkpoint.projections))
 
 
-def int4_plan(checkpoint: Checkpoint, sample: list[Passage], samples: dict[str, Tensor]) -> PrecisionPlan:
+def int4_plan(checkpoint: Checkpoint, sample: list[Passage], inputs: dict[str, Tensor]) -> PrecisionPlan:
     """8 bits stay in the head, the values, the matmuls with the largest inputs, and the most sensitive."""
-    loudest = frozenset(sorted(samples, key=lambda name: -samples[name].abs().max().item())[:_LOUD_MATMULS])
+    loudest = frozenset(sorted(inputs, key=lambda name: -inputs[name].abs().max().item())[:_LOUD_MATMULS])
     head = checkpoint.model.get_output_embeddings()
     spared = {
         name
