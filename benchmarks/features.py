@@ -8,12 +8,13 @@ import json
 import random
 import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import aiohttp
 
 from benchmarks import servers
+from benchmarks.steps import seconds
 from benchmarks.workloads import Workloads
 from tokenmill.local import CHAT, COMPLETIONS, LocalModel
 
@@ -49,12 +50,6 @@ FEATURES = {
 }
 
 
-def seconds(work, *arguments):
-    began = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - began
-
-
 def over_http(server, path, bodies, stream=False):
     async def post(session, body):
         async with session.post(path, json={**body, "stream": stream}, raise_for_status=True) as response:
@@ -79,7 +74,7 @@ def by_command(model, path, bodies):
         )
         (requests := Path(folder, "in")).write_text("\n".join(lines))
         command = [sys.executable, "-m", "tokenmill", "batch", model, requests, "-o", Path(folder, "out")]
-        assert "0 failed" in servers.run(*command, capture_output=True, text=True).stderr
+        assert ", 0 failed" in servers.run(*command, capture_output=True, text=True).stderr
 
 
 def main():
@@ -96,12 +91,13 @@ def main():
             in_python(local, path, [body_of("Warm up.")])
             for size, (requests, tokens) in SIZES.items():
                 bodies = [body_of(workloads.passage(rng, tokens)) for _ in range(requests)]
-                times = [
-                    seconds(over_http, server, path, bodies),
-                    seconds(over_http, server, path, bodies, True),
-                    seconds(in_python, local, path, bodies),
-                    seconds(by_command, model, path, bodies),
+                ways = [
+                    partial(over_http, server, path, bodies),
+                    partial(over_http, server, path, bodies, stream=True),
+                    partial(in_python, local, path, bodies),
+                    partial(by_command, model, path, bodies),
                 ]
+                times = [seconds(way, repeats=1) for way in ways]
                 print(f"| {name} | {size} | {' | '.join(f'{taken:.2f}' for taken in times)} |", flush=True)
 
 

@@ -42,7 +42,7 @@ def test_export_load_unload_delete_and_restart(checkpoint, tmp_path):
         assert server.http.get("/ready").status_code == 503
         first = start(server, model=checkpoint.name, name="one", load=True)
         assert start(server, model=checkpoint.name, name="one", load=True) == first
-        assert eventually(lambda: child_of(server).nice() > psutil.Process().nice())
+        assert eventually(lambda: child_of(server).nice() == min(19, psutil.Process().nice() + 10))
         second = start(sharer, model=checkpoint.name, name="two")
         assert ended(server, first)["verification"]["overall"]["mean_kl"] < 0.02
         assert ended(sharer, second)["status"] == "succeeded"
