@@ -23,6 +23,7 @@ def main() -> int:
     threading.Thread(target=_end_with_parent, args=[job], daemon=True).start()
     if job.background:
         os.nice(10)  # About a tenth of a busy core, so that it still ends on a saturated server.
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # A thread that spins would spend that share on waiting.
         with suppress(OSError):  # When memory runs out, this process should be the one to go.
             Path("/proc/self/oom_score_adj").write_text("1000")
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Otherwise torch's page faults take a fifth of the time.
@@ -51,14 +52,17 @@ def _run(job: ChildJob, report: Callable[[Progress], None]) -> None:
 
     from tokenmill.export.compare import compare
     from tokenmill.export.pipeline import export
-    from tokenmill.runtime.session import share_one_pool
+    from tokenmill.runtime.session import share_one_pool, use_threads
 
     # The check decides whether the export is right. The libraries' remarks would only bury the progress.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
     torch.set_num_threads(job.threads)
-    share_one_pool(job.threads)
+    if job.background:
+        use_threads(job.threads, spin=False)
+    else:
+        share_one_pool(job.threads)
     (compare if job.check else export)(job, report)
 
 

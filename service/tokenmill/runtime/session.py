@@ -40,14 +40,14 @@ _UNWANTED_FUSIONS = ["SkipLayerNormFusion", "MatMulScaleFusion", "DynamicQuantiz
 INT8_PROBE = Path(__file__).with_name("int8_probe.onnx")
 
 _threads: int | None = None
-_one_pool = False
+_one_pool, _spin = False, True
 
 
-def use_threads(threads: int | None) -> int:
+def use_threads(threads: int | None, spin: bool = True) -> int:
     """Sets the threads of the sessions to come, and says how many they get."""
-    global _threads
+    global _threads, _spin
     if not _one_pool:
-        _threads = threads or _threads or allowed_cpus()
+        _threads, _spin = threads or _threads or allowed_cpus(), spin
     return _threads or 1
 
 
@@ -64,6 +64,7 @@ def _options() -> ort.SessionOptions:
     options.use_per_session_threads = not _one_pool
     if not _one_pool:
         options.intra_op_num_threads = _threads or allowed_cpus()
+        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(_spin)))
         options.add_session_config_entry("session.force_spinning_stop", "1")  # Against the other pools.
     return options
 
