@@ -21,6 +21,11 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "Requests for {{ $labels.model_name }} wait over 10 s. Add replicas."}
+      - alert: TokenmillRefusing
+        expr: rate(tokenmill:http_requests_total{status="429"}[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} turns requests away. Add replicas."}
       - alert: TokenmillShortOfCache
         expr: rate(tokenmill:num_preemptions_total[5m]) > 0.1
         for: 10m

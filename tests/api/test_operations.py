@@ -2,14 +2,15 @@ import json
 import signal
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.server import Server, events_of, eventually
+from tests.server import COMMAND, Server, events_of, eventually
 
 # Steps wait for a file to go, or fail while another is there, so that tests need no luck with timing.
 CONTROLLED = """
@@ -73,6 +74,23 @@ def test_a_hang_up_frees_the_row_or_the_place_in_the_queue(controlled):
             running(server, 0)
         assert server.metric("request_success_total", finished_reason="abort") == 4
         assert server.metric("kv_cache_usage_perc") == 0
+
+
+def test_a_client_that_retries_at_once_is_paced_and_counted(controlled):
+    with controlled("--max-batch", 1, "--max-queue", 0) as server, raw_request(server, LONG):
+        running(server, 1)
+        began = time.monotonic()
+        assert {server.post("/v1/completions", **LONG).status_code for _ in range(5)} == {429}
+        assert time.monotonic() - began > 0.9
+        assert server.metric("http_requests_total", status="429") == 5
+
+
+def test_probes_answer_past_the_usual_limit_on_open_files(exported, tmp_path):
+    command = ["sh", "-c", 'ulimit -Sn 64 && exec "$@"', "sh", *COMMAND]
+    with Server(tmp_path, exported(), command=command) as server, ExitStack() as connections:
+        for _ in range(100):
+            connections.enter_context(raw_request(server, {}))
+        assert server.http.get("/health").status_code == 200
 
 
 def test_a_request_leaves_the_queue_after_its_time(controlled):

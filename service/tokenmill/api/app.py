@@ -30,7 +30,7 @@ def create_app(service: Service, jobs: Jobs, access: Access, checkpoint_root: Pa
     app = FastAPI(title="Tokenmill", version=version("tokenmill"), redoc_url=None)
     service.board.observer = metrics = Metrics(service, jobs)
     handle_errors(app)
-    app.include_router(generation_routes(service))
+    app.include_router(generation := generation_routes(service))
     app.include_router(admin_routes(service, jobs, access, checkpoint_root))
     app.include_router(probe_routes(service, metrics))
     app.mount("/page", StaticFiles(directory=_PAGE))
@@ -41,12 +41,12 @@ def create_app(service: Service, jobs: Jobs, access: Access, checkpoint_root: Pa
 
     # From the inside out.
     app.add_middleware(JsonBodies)
-    app.add_middleware(ShedLoad, service)
+    app.add_middleware(ShedLoad, service, generation)
     app.add_middleware(RequireKey, access)
     if access.cors_origins:
         everything = ["*"]
         app.add_middleware(
             CORSMiddleware, access.cors_origins, allow_methods=everything, allow_headers=everything
         )
-    app.add_middleware(RequestLog)
+    app.add_middleware(RequestLog, metrics.statuses)
     return app

@@ -1,5 +1,6 @@
 """Every refusal and failure, in the shape that the route's clients read."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from tokenmill import errors
 
@@ -22,6 +24,15 @@ _ANTHROPIC_TYPES = {
 }
 _TGI_TYPES = {429: "overloaded", 500: "generation", 503: "overloaded"}
 _TGI_PATHS = ("/", "/generate", "/generate_stream")
+_REFUSAL_TICK = 0.25  # Seconds.
+
+
+class _PacedResponse(JSONResponse):
+    """Leaves at the next tick. Otherwise clients that retry at once would take the CPU from the model."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await asyncio.sleep(_REFUSAL_TICK - asyncio.get_running_loop().time() % _REFUSAL_TICK)
+        await super().__call__(scope, receive, send)
 
 
 @dataclass(frozen=True)
@@ -49,10 +60,11 @@ class Problem:
 
     def response(self, path: str) -> JSONResponse:
         headers = {"Retry-After": "1", **self.headers} if self.status in (429, 503) else self.headers
+        kind = _PacedResponse if self.status == 429 else JSONResponse
         if path in _TGI_PATHS:
-            return JSONResponse(self.for_tgi(), self.status, headers)
+            return kind(self.for_tgi(), self.status, headers)
         body = self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
-        return JSONResponse(body, self.status, headers)
+        return kind(body, self.status, headers)
 
 
 def problem_of(error: Exception) -> Problem:

@@ -38,6 +38,7 @@ class Metrics(Collector):
 
     def __init__(self, service: Service, jobs: Jobs) -> None:
         self._service, self._jobs, self._version = service, jobs, version("tokenmill")
+        self.statuses = Counter({200: 0, 429: 0, 500: 0})  # A rate misses the first sample of a new series.
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -79,6 +80,11 @@ class Metrics(Collector):
         for status in STATUSES:
             jobs.add_metric([status], counts[status])
         yield jobs
+
+        requests = _Counter("tokenmill:http_requests", "Requests other than probes.", labels=["status"])
+        for code, count in self.statuses.items():
+            requests.add_metric([str(code)], count)
+        yield requests
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         return Histogram(

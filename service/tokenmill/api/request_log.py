@@ -1,9 +1,10 @@
-"""Gives each request an id, and logs one line about it. Bodies and query strings stay out of the log."""
+"""Gives each request an id, counts it, and logs one line. Bodies and query strings stay out of the log."""
 
 import logging
 import re
 import time
 import uuid
+from collections import Counter
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,8 +19,8 @@ _HUNG_UP = 499  # nginx's number for it.
 
 
 class RequestLog:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, statuses: Counter[int]) -> None:
+        self._app, self._statuses = app, statuses
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -43,5 +44,6 @@ class RequestLog:
             raise
         finally:
             if scope["path"] not in _QUIET:
+                self._statuses[status] += 1
                 facts = {"method": scope["method"], "path": scope["path"][:200], "status": status}
                 log.info("request", extra={"facts": {**facts, "seconds": round(time.monotonic() - began, 3)}})

@@ -1,5 +1,6 @@
 """uvicorn on a thread, so that probes answer while the main thread loads a model or drains."""
 
+import resource
 import socket
 import threading
 from typing import Self
@@ -16,6 +17,9 @@ class HttpServer:
     """Listens from when it is made."""
 
     def __init__(self, app: FastAPI, host: str, port: int) -> None:
+        # Overload soon passes the usual 1,024 connections, and then the probes would get none.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             listener = socket.create_server((host, port), family=family)
