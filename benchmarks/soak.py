@@ -1,14 +1,14 @@
-"""Mixed traffic far past a server's capacity, on loopback, with an export and a reload in the middle.
-
-python -m benchmarks.soak MODEL CHECKPOINT [SECONDS]
+"""Mixed traffic at ten times a server's capacity, on loopback, with an export and a reload in the middle.
 
 MODEL is served. CHECKPOINT, a small local folder, is exported, loaded, unloaded and loaded again.
+A machine's speed drifts, so the overload comes in stretches, and the peak is measured between them.
 """
 
+import argparse
 import asyncio
 import json
+import os
 import random
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -22,7 +22,9 @@ import uvloop
 from benchmarks.servers import started
 
 BATCH, QUEUE = 16, 16
-CLIENTS = 10 * BATCH
+POLITE_CLIENTS = BATCH + QUEUE // 2  # No row is ever idle, and nobody is refused.
+RUDE_CLIENTS = 10 * BATCH
+MANNERS = {"plain": 12, "stream": 12, "hang-up": 3, "slow": 3, "malformed": 3, "probe": 1}
 PROBE = {"prompt": "The probe says", "seed": 7, "temperature": 1, "max_tokens": 12, "logprobs": 0}
 MALFORMED = [
     b"{",
@@ -32,93 +34,134 @@ MALFORMED = [
     b"[" * 999,
     b'{"prompt": "\\ud800"}',
 ]
-TEXT = "a mill turns slowly while the river runs past seven old houses and one new bridge"
+WORDS = "a mill turns slowly while the river runs past seven old houses and one new bridge".split()  # noqa: SIM905
+
+
+@dataclass
+class Rates:
+    """A second, over one stretch."""
+
+    tokens: float
+    requests: float  # That the clients sent.
 
 
 @dataclass
 class Report:
     outcomes: Counter = field(default_factory=Counter)
-    health_p99_ms: float = 0
     probe_answers: Counter = field(default_factory=Counter)
+    health_seconds: list = field(default_factory=list)
     megabytes: list = field(default_factory=list)
-    peaks: list = field(default_factory=list)  # Throughput before and after, since machines drift.
-    throughput: float = 0
+    peaks: list = field(default_factory=list)
+    overloads: list = field(default_factory=list)
     export: str = ""
     left_running: float = 0
 
+    def __str__(self):
+        peak, load = mean_of(self.peaks), mean_of(self.overloads)
+        return f"""\
+Offered      {load.requests:.0f} requests/s, {load.requests / peak.requests:.1f} times capacity
+Outcomes     {dict(self.outcomes)}
+Throughput   {load.tokens:.0f} tokens/s, {load.tokens / peak.tokens:.1%} of the peak of {peak.tokens:.0f}
+  stretches  {[round(rates.tokens) for rates in self.overloads]}
+  peaks      {[round(rates.tokens) for rates in self.peaks]}
+/health      {1000 * np.percentile(self.health_seconds, 99):.0f} ms at the 99th percentile
+Memory       {[round(part.mean()) for part in np.array_split(self.megabytes, 5)]} MB, by fifths
+Probe        {len(self.probe_answers)} distinct of {self.probe_answers.total()} answers
+Export       {self.export}
+Left behind  {self.left_running:g} in rows, queue and cache"""
+
+
+def mean_of(stretches):
+    return Rates(*np.mean([(rates.tokens, rates.requests) for rates in stretches], axis=0))
+
 
 class Soak:
-    def __init__(self, session, server, checkpoint):
-        self.session, self.server, self.checkpoint = session, server, checkpoint
-        self.report, self.end = Report(), 0
+    def __init__(self, session, server, checkpoint, times):
+        self.session, self.server, self.checkpoint, self.times = session, server, checkpoint, times
+        self.report, self.rng = Report(), random.Random(0)
+        self.sent, self.next_arrival, self.overloaded = 0, 0, False
 
-    @property
-    def going(self):
-        return time.monotonic() < self.end
-
-    async def run(self, seconds):
-        report = self.report
-        report.peaks.append(await self.peak(seconds / 10))
-        clients = [self.client(BATCH + n, rude=True) for n in range(CLIENTS)]
-        report.throughput = await self.throughput(
-            seconds, [*clients, self.probe(), self.watch(seconds), self.administer()]
-        )
+    async def run(self, seconds, stretches):
+        report, length = self.report, seconds / stretches
+        async with asyncio.TaskGroup() as self.tasks:
+            report.peaks.append(await self.peak(length / 2))
+            administering = self.tasks.create_task(self.administer())
+            for _ in range(stretches):
+                report.overloads.append(await self.overload(length))
+                if administering.done():  # An export would lower the peak.
+                    report.peaks.append(await self.peak(length / 2))
         await asyncio.sleep(1)
         report.left_running = await self.metric(
             "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
         )
-        report.peaks.append(await self.peak(seconds / 10))
         return report
 
     async def peak(self, seconds):
-        """With as many polite clients as rows."""
-        return await self.throughput(seconds, [self.client(n, rude=False) for n in range(BATCH)])
+        return await self.stretch(seconds, [self.polite_client] * POLITE_CLIENTS)
 
-    async def throughput(self, seconds, tasks):
-        """Output tokens a second, counted at the deadline."""
-        self.end, before = time.monotonic() + seconds, await self.metric("generation_tokens_total")
-        running = asyncio.gather(*tasks)
-        await asyncio.sleep(seconds)
-        after = await self.metric("generation_tokens_total")
-        await running
-        return (after - before) / seconds
+    async def overload(self, seconds):
+        self.next_arrival, self.overloaded = time.monotonic(), True
+        rates = await self.stretch(seconds, [self.watch, *[self.rude_client] * RUDE_CLIENTS])
+        self.overloaded = False
+        return rates
 
-    async def client(self, seed, rude):
-        rng = random.Random(seed)
-        while self.going:
-            manner = rng.choices(
-                ["plain", "stream", "hang-up", "slow", "malformed"], [4, 4, rude, rude, rude]
-            )[0]
-            prompt = " ".join(rng.choices(TEXT.split(), k=rng.randint(10, 100)))
-            body = {
-                "prompt": prompt,
-                "max_tokens": rng.randint(16, 64),
-                "ignore_eos": True,
-                "stream": manner != "plain",
-            }
-            data = rng.choice(MALFORMED) if manner == "malformed" else json.dumps(body)
-            async with self.session.post("/v1/completions", data=data) as response:
-                self.report.outcomes[outcome := await _outcome(response, manner)] += 1
-            if outcome != "answered":
-                await asyncio.sleep(float(response.headers.get("retry-after", 0.2)) * rng.uniform(1, 2))
+    async def stretch(self, seconds, clients):
+        """Counts once the requests of the stretch before have left."""
+        settling = min(3, seconds / 2)
+        end = time.monotonic() + settling + seconds
+        for client in clients:
+            self.tasks.create_task(client(end))
+        await asyncio.sleep(settling)
+        tokens, sent, began = await self.metric("generation_tokens_total"), self.sent, time.monotonic()
+        await asyncio.sleep(end - began)
+        tokens, sent = await self.metric("generation_tokens_total") - tokens, self.sent - sent
+        elapsed = time.monotonic() - began
+        return Rates(tokens / elapsed, sent / elapsed)
 
-    async def probe(self):
-        while self.going:
-            async with self.session.post("/v1/completions", json=PROBE) as response:
-                if response.ok:
-                    self.report.probe_answers[json.dumps((await response.json())["choices"])] += 1
-            await asyncio.sleep(0.05)
+    async def polite_client(self, end):
+        while time.monotonic() < end:
+            if await self.request(self.rng.choice(["plain", "stream"])) != "answered":
+                await asyncio.sleep(0.2)
 
-    async def watch(self, seconds):
-        waits, memory = [], []
-        while self.going:
-            began = time.monotonic()
-            async with self.session.get("/health", raise_for_status=True):
-                waits.append(time.monotonic() - began)
-            memory.append(self.server.megabytes("VmRSS"))
-            await asyncio.sleep(0.1)
-        self.report.health_p99_ms = 1000 * np.percentile(waits, 99)
-        self.report.megabytes = [round(part.mean()) for part in np.array_split(memory, 5)]
+    async def rude_client(self, end):
+        """Takes the next of the random arrivals, which no refusal slows."""
+        rate = self.times * mean_of(self.report.peaks).requests
+        while time.monotonic() < end and self.next_arrival < end:
+            self.next_arrival += self.rng.expovariate(rate)
+            await asyncio.sleep(self.next_arrival - time.monotonic())
+            manner = self.rng.choices(list(MANNERS), list(MANNERS.values()))[0]
+            outcome = await self.request(manner)
+            self.report.outcomes[outcome] += 1
+
+    async def request(self, manner):
+        self.sent += 1
+        async with self.session.post("/v1/completions", data=self.body(manner)) as response:
+            if not response.ok:
+                return f"{response.status} {(await response.json())['error']['type']}"
+            if manner == "hang-up":
+                response.close()
+                return "hung up"
+            await asyncio.sleep(2 if manner == "slow" else 0)
+            content = await response.read()
+        if manner == "probe":
+            self.report.probe_answers[json.dumps(json.loads(content)["choices"])] += 1
+        elif b'"finish_reason":"length"' not in content or b'{"error":' in content:
+            self.report.outcomes["broken"] += 1
+        return "answered"
+
+    def body(self, manner):
+        if manner == "malformed":
+            return self.rng.choice(MALFORMED)
+        prompt = " ".join(self.rng.choices(WORDS, k=self.rng.randint(10, 100)))
+        options = {"max_tokens": self.rng.randint(16, 64), "ignore_eos": True, "stream": manner != "plain"}
+        return json.dumps(PROBE if manner == "probe" else {"prompt": prompt, **options}).encode()
+
+    async def watch(self, end):
+        while (began := time.monotonic()) < end:
+            await self.call("GET", "/health")
+            self.report.health_seconds.append(time.monotonic() - began)
+            self.report.megabytes.append(self.server.megabytes("VmRSS"))
+            await asyncio.sleep(0.25)
 
     async def administer(self):
         job = await self.call(
@@ -129,7 +172,9 @@ class Soak:
             job = await self.call("GET", f"/v1/exports/{job['id']}")
         for action in ("unload", "load"):
             await self.call("POST", f"/v1/models/side/{action}")
-        self.report.export = f"{job['status']}, {'during' if self.going else 'after'} the load"
+        self.report.export = (
+            f"{job['status']} and reloaded, {'during' if self.overloaded else 'after'} the load"
+        )
 
     async def call(self, method, path, **options):
         async with self.session.request(method, path, raise_for_status=True, **options) as response:
@@ -145,38 +190,29 @@ class Soak:
         )
 
 
-async def _outcome(response, manner):
-    if not response.ok:
-        return f"{response.status} {(await response.json())['error']['type']}"
-    if manner == "hang-up":
-        response.close()
-        return "hung up"
-    await asyncio.sleep(2 if manner == "slow" else 0)
-    content = await response.read()
-    return "answered" if b'"finish_reason":"length"' in content and b'{"error":' not in content else "broken"
-
-
-def soak(model, checkpoint, seconds):
+def soak(model, checkpoint, seconds, stretches, times=10, apart=False):
     async def run(server):
         async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as session:
-            return await Soak(session, server, checkpoint).run(seconds)
+            return await Soak(session, server, checkpoint, times).run(seconds, stretches)
 
+    *others, last = sorted(os.sched_getaffinity(0))
+    if apart:
+        os.sched_setaffinity(0, others)  # The server inherits it.
     with tempfile.TemporaryDirectory() as store:
-        flags = [
-            "--max-batch",
-            BATCH,
-            "--max-queue",
-            QUEUE,
-            "--models-dir",
-            store,
-            "--checkpoint-root",
-            checkpoint.parent,
-        ]
-        with started("tokenmill", model, *flags) as server:
+        limits = ["--max-batch", BATCH, "--max-queue", QUEUE]
+        folders = ["--models-dir", store, "--checkpoint-root", checkpoint.parent]
+        with started("tokenmill", model, *limits, *folders) as server:
+            if apart:
+                os.sched_setaffinity(0, [last])
             return uvloop.run(run(server))
 
 
 if __name__ == "__main__":
-    found = soak(sys.argv[1], Path(sys.argv[2]).resolve(), float(sys.argv[3]) if sys.argv[3:] else 600)
-    found.probe_answers = list(found.probe_answers.values())  # One number means one answer.
-    print(found)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", type=lambda path: Path(path).resolve())
+    parser.add_argument("--seconds", type=float, default=600, help="of overload, in all")
+    parser.add_argument("--stretches", type=int, default=20)
+    parser.add_argument("--times", type=float, default=10, help="capacity. With inf, no client ever pauses.")
+    parser.add_argument("--apart", action="store_true", help="keep the clients off the server's CPUs")
+    print(soak(**vars(parser.parse_args())))
