@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import socket
 import sys
@@ -74,6 +75,17 @@ def test_a_hang_up_frees_the_row_or_the_place_in_the_queue(controlled):
             running(server, 0)
         assert server.metric("request_success_total", finished_reason="abort") == 4
         assert server.metric("kv_cache_usage_perc") == 0
+
+
+def test_a_full_model_turns_away_only_its_own_requests(controlled, exported, tmp_path):
+    shutil.copytree(exported(), tmp_path / "other")
+    with controlled("other", "--max-batch", 1, "--max-queue", 0) as server, raw_request(server, LONG):
+        running(server, 1)
+        for model, status in {None: 429, str(exported()): 429, "other": 200, "absent": 404, 5: 400}.items():
+            body = json.dumps({"prompt": "Once", "max_tokens": 1, "model": model})
+            for content in (body, " " * 1_000_000 + body):  # In one piece, and in many.
+                assert server.http.post("/v1/completions", content=content).status_code == status
+        assert server.post("/v1/completions", prompt=5).status_code == 429  # It was never validated.
 
 
 def test_a_client_that_retries_at_once_is_paced_and_counted(controlled):
