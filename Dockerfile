@@ -11,7 +11,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN sh requirements/install.sh /opt/tokenmill/bin/pip requirements/full.txt "${TORCH_INDEX}"
 
 FROM build-full AS build-cuda
-RUN /opt/tokenmill/bin/pip uninstall -q -y onnxruntime && /opt/tokenmill/bin/pip install -q -r requirements/cuda.txt
+RUN /opt/tokenmill/bin/pip uninstall -q -y onnxruntime && sh requirements/install.sh /opt/tokenmill/bin/pip requirements/cuda.txt ""
 
 FROM build-slim AS package
 COPY pyproject.toml README.md ./
