@@ -129,12 +129,15 @@ class Soak:
         while time.monotonic() < end and self.next_arrival < end:
             self.next_arrival += self.rng.expovariate(rate)
             await asyncio.sleep(self.next_arrival - time.monotonic())
-            manner = self.rng.choices(list(MANNERS), list(MANNERS.values()))[0]
-            outcome = await self.request(manner)
-            self.report.outcomes[outcome] += 1
+            await self.request(*self.rng.choices(list(MANNERS), list(MANNERS.values())))
 
     async def request(self, manner):
         self.sent += 1
+        outcome = await self.outcome_of(manner)
+        self.report.outcomes[outcome] += 1
+        return outcome
+
+    async def outcome_of(self, manner):
         async with self.session.post("/v1/completions", data=self.body(manner)) as response:
             if not response.ok:
                 return f"{response.status} {(await response.json())['error']['type']}"
@@ -146,7 +149,7 @@ class Soak:
         if manner == "probe":
             self.report.probe_answers[json.dumps(json.loads(content)["choices"])] += 1
         elif b'"finish_reason":"length"' not in content or b'{"error":' in content:
-            self.report.outcomes["broken"] += 1
+            return "broken"
         return "answered"
 
     def body(self, manner):
