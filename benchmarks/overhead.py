@@ -9,21 +9,18 @@ import sys
 import urllib.request
 from statistics import median
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from benchmarks.client import measure, send
-from benchmarks.servers import started
+from benchmarks.servers import metric_in, started
 from benchmarks.workloads import SAMPLED, Workload, Workloads
 
 
 def metric(url, name):
     with urllib.request.urlopen(f"{url}/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+        return metric_in(response.read().decode(), name)
 
 
 def outside_the_model(url, workload):
-    names = ("tokenmill:model_seconds_total", "tokenmill:model_steps_total")
+    names = ("model_seconds_total", "model_steps_total")
     before = [metric(url, name) for name in names]
     timings = measure(url, workload)
     seconds, steps = (metric(url, name) - earlier for name, earlier in zip(names, before, strict=True))

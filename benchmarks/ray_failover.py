@@ -20,6 +20,7 @@ os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTE
 import ray
 from ray import serve
 
+from benchmarks.servers import metric_in
 from tokenmill.ray_serve import Arguments, application
 
 PORT = 8765
@@ -33,10 +34,7 @@ async def complete(session, conversation, **body):
 
 async def running(session, conversation):
     async with session.get("/metrics", headers={"x-session-id": conversation}) as response:
-        lines = (await response.text()).splitlines()
-    return next(
-        float(line.split()[-1]) for line in lines if line.startswith("tokenmill:num_requests_running")
-    )
+        return metric_in(await response.text(), "num_requests_running")
 
 
 async def stream_for(session, name, seconds, outcomes):

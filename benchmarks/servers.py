@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from prometheus_client.parser import text_string_to_metric_families
 
 from tokenmill.machine import allowed_cpus
 
@@ -147,3 +148,10 @@ def answers(url):
     with suppress(OSError), urllib.request.urlopen(url):
         return True
     return False
+
+
+def metric_in(scrape, *names):
+    """The sum of these Tokenmill metrics, over all their labels."""
+    wanted = {f"tokenmill:{name}" for name in names}
+    families = text_string_to_metric_families(scrape)
+    return sum(sample.value for family in families for sample in family.samples if sample.name in wanted)

@@ -19,7 +19,7 @@ import aiohttp
 import numpy as np
 import uvloop
 
-from benchmarks.servers import started
+from benchmarks.servers import metric_in, started
 
 BATCH, QUEUE = 16, 16
 POLITE_CLIENTS = BATCH + QUEUE // 2  # No row is ever idle, and nobody is refused.
@@ -185,12 +185,7 @@ class Soak:
 
     async def metric(self, *names):
         async with self.session.get("/metrics") as response:
-            lines = (await response.text()).splitlines()
-        return sum(
-            float(line.split()[-1])
-            for line in lines
-            if line.startswith(tuple(f"tokenmill:{n}" for n in names))
-        )
+            return metric_in(await response.text(), *names)
 
 
 def soak(model, checkpoint, seconds, stretches, times=10, apart=False):
