@@ -19,8 +19,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tests import tiny
 from tokenmill.errors import TokenmillError
-from tokenmill.export.config import decoder_config
-from tokenmill.export.context import reach_of
+from tokenmill.exporter.load.config import decoder_config
+from tokenmill.exporter.load.context import reach_of
 from tokenmill.runtime.session import use_threads
 
 SMALL = tiny.SIZES | {

@@ -10,7 +10,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from tokenmill.export.pipeline import export
+from tokenmill.exporter.pipeline import export
 from tokenmill.runtime.decoder import Placement
 from tokenmill.runtime.layouts import DECODERS
 from tokenmill.store.card import own_card
@@ -39,7 +39,7 @@ SIZES = {
 
 
 def corpus():
-    return (files("tokenmill.export") / "texts/tune/prose.txt").read_text(encoding="utf-8")
+    return (files("tokenmill.exporter.verify") / "texts/tune/prose.txt").read_text(encoding="utf-8")
 
 
 @cache

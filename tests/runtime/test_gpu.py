@@ -1,6 +1,6 @@
 import pytest
 
-from tests.export.test_architectures import TOKENS, kl
+from tests.exporter.test_architectures import TOKENS, kl
 from tests.server import Server
 from tests.tiny import logits_of
 from tokenmill.errors import ModelFolderError

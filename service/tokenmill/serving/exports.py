@@ -94,7 +94,7 @@ class Exporter:
             raise ExportError("This installation only serves: it has no torch. Export with the full one.")
         # -P keeps the working folder, which may be a checkpoint's, off the import path. In a process
         # group of its own, the child leaves Ctrl-C to this process.
-        command, pipe = [sys.executable, "-P", "-m", "tokenmill.export"], subprocess.PIPE
+        command, pipe = [sys.executable, "-P", "-m", "tokenmill.exporter"], subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, encoding="utf-8", process_group=0) as child:
             assert child.stdin and child.stdout
             self._child = child

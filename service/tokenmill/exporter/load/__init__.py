@@ -1,0 +1,1 @@
+"""Opens a checkpoint: its config, weights, adapter and tokenizer."""

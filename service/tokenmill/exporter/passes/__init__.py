@@ -1,0 +1,1 @@
+"""Graph rewrites: patterns are fused, and placeholders become real operators."""

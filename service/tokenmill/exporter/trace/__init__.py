@@ -1,0 +1,1 @@
+"""Turns transformers' own forward pass into a graph with placeholders."""

@@ -1,0 +1,1 @@
+"""Measures a graph against transformers."""

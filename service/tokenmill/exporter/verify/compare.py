@@ -1,0 +1,56 @@
+"""`tokenmill verify`: measures any ONNX decoder against a checkpoint, and says where they part."""
+
+from collections.abc import Callable
+
+import torch
+from transformers import DynamicCache
+
+from tokenmill.errors import ExportError
+from tokenmill.exporter.load.checkpoint import Checkpoint, open_checkpoint
+from tokenmill.exporter.load.context import reach_of
+from tokenmill.exporter.verify import reference
+from tokenmill.exporter.verify.check import ROWS, enforce_gate, verify
+from tokenmill.runtime.decoder import GraphDecoder, Placement, Span
+from tokenmill.runtime.layouts import DECODERS
+from tokenmill.store.card import own_card
+from tokenmill.store.foreign import foreign_card
+from tokenmill.store.job import ChildJob, Progress
+from tokenmill.store.manifest import is_model_folder
+
+# The error, relative to its size, at which a layer's cache counts as wrong and not as rounded.
+_DIVERGENCE = {"fp32": 1e-4, "fp16": 0.02, "int8": 0.15, "int4": 0.6}
+
+
+def compare(job: ChildJob, report: Callable[[Progress], None]) -> None:
+    card = own_card(job.folder) if is_model_folder(job.folder) else foreign_card(job.folder, job.graph)
+    report(Progress(stage="Reading the checkpoint", fraction=0.05))
+    checkpoint = open_checkpoint(job.recipe)
+    if (vocabulary := checkpoint.config.vocab_size) != card.geometry.vocabulary:
+        raise ExportError(
+            f"The checkpoint has {vocabulary} tokens, and the graph {card.geometry.vocabulary}."
+        )
+    reach = reach_of(checkpoint.config, card.geometry.context)
+    decoder = DECODERS[card.layout](Placement.of(card, ROWS, reach.context))
+
+    report(Progress(stage="Checking against transformers", fraction=0.3))
+    sample = reference.check_sample(checkpoint, reach)
+    verification = verify(decoder, sample, card.precision, card.layout == "packed")
+    cache = _first_divergence(checkpoint, decoder, sample[0].tokens[:48], _DIVERGENCE[card.precision])
+    report(Progress(stage="Done", fraction=1, report=f"{verification.table()}\n{cache}"))
+    enforce_gate(verification, card.precision)
+
+
+@torch.no_grad()
+def _first_divergence(checkpoint: Checkpoint, decoder: GraphDecoder, tokens: list[int], limit: float) -> str:
+    cache = DynamicCache()  # With no config, it keeps what has left a sliding window.
+    checkpoint.model(torch.tensor([tokens]), cache=cache, use_cache=True, logits_to_keep=1)
+    expected = [tensor[0] for keys, values, *_ in cache for tensor in (keys, values)]
+    decoder.run([Span(0, 0, tokens, 0)])
+    found = decoder.read(0, len(tokens))
+    if [tensor.shape for tensor in expected] != [array.shape for array in found]:
+        return "The caches differ in shape."
+    for index, (tensor, array) in enumerate(zip(expected, found, strict=True)):
+        if not (error := ((torch.tensor(array) - tensor).norm() / tensor.norm()).item()) <= limit:
+            part = "values" if index % 2 else "keys"
+            return f"The cache first diverges in layer {index // 2}: its {part} are off by {error:.2%}."
+    return f"No layer's cache is off by more than {limit:.2%}."

@@ -1,0 +1,82 @@
+"""The texts that an export is measured on, and transformers' own logits for them."""
+
+import json
+import random
+from dataclasses import dataclass
+from importlib.resources import files
+from itertools import chain, cycle, islice
+from typing import Any, Literal
+
+import jinja2
+import torch
+from torch import Tensor
+
+from tokenmill.exporter.load.checkpoint import Checkpoint
+from tokenmill.exporter.load.context import Reach
+
+PAST_WINDOW = 128  # How far past a sliding window the check goes.
+
+
+@dataclass(frozen=True)
+class Passage:
+    tokens: list[int]
+    logits: Tensor  # For the last positions, which are usually all of them.
+
+    @property
+    def first_scored(self) -> int:
+        return len(self.tokens) - len(self.logits)
+
+
+def passages(checkpoint: Checkpoint, purpose: Literal["tune", "check"], context: int) -> list[Passage]:
+    """Precisions are chosen on the "tune" texts, so that the "check" texts are new to the export."""
+    texts = _texts(checkpoint.tokenizer, purpose) if checkpoint.tokenizer else _random_texts(purpose)
+    texts = [[token % checkpoint.config.vocab_size for token in text] for text in texts]
+    pieces = [text[start : start + context] for text in texts for start in range(0, len(text), context)]
+    return [_score(checkpoint, piece, len(piece)) for piece in pieces]
+
+
+def check_sample(checkpoint: Checkpoint, reach: Reach) -> list[Passage]:
+    sample = passages(checkpoint, "check", reach.context)
+    if reach.window:
+        tokens = joined(sample, min(reach.window + PAST_WINDOW, reach.context))
+        sample.append(_score(checkpoint, tokens, len(tokens) - reach.window))
+    return sample
+
+
+def joined(sample: list[Passage], length: int) -> list[int]:
+    return list(islice(cycle(chain.from_iterable(passage.tokens for passage in sample)), length))
+
+
+def kl_divergence(reference: Tensor, logits: Tensor) -> Tensor:
+    """Per position, in nats."""
+    expected = reference.log_softmax(dim=-1)
+    return (expected.exp() * (expected - logits.log_softmax(dim=-1))).sum(dim=-1).clamp_min(0)
+
+
+@torch.no_grad()
+def _score(checkpoint: Checkpoint, tokens: list[int], last: int) -> Passage:
+    output = checkpoint.model(torch.tensor([tokens]), use_cache=False, logits_to_keep=last)
+    return Passage(tokens, output.logits[0, -last:])
+
+
+def _texts(tokenizer: Any, purpose: str) -> list[list[int]]:
+    folder = files("tokenmill.exporter.verify") / "texts" / purpose
+    texts = [
+        tokenizer.encode((folder / name).read_text(encoding="utf-8")) for name in ("prose.txt", "code.txt")
+    ]
+    return texts + [
+        _chat_tokens(tokenizer, chat) for chat in json.loads((folder / "chats.json").read_bytes())
+    ]
+
+
+def _random_texts(purpose: str) -> list[list[int]]:
+    choose = random.Random(purpose)
+    return [choose.choices(range(2**20), k=length) for length in (700, 600, 300, 250, 150)]
+
+
+def _chat_tokens(tokenizer: Any, chat: list[dict[str, str]]) -> list[int]:
+    try:
+        tokens = tokenizer.apply_chat_template(chat, return_dict=False)
+    except (ValueError, jinja2.TemplateError):  # A base model has no template.
+        tokens = tokenizer.encode("\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in chat))
+    return list(tokens)
