@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import servers
 from benchmarks.workloads import Workloads
+from tokenmill.runtime.backends.packed import PackedDecoder
 from tokenmill.runtime.decoder import Placement, Span
-from tokenmill.runtime.packed import PackedDecoder
 from tokenmill.store.card import own_card
 
 WINDOWS, LATE = 6, slice(256, 511)

@@ -16,8 +16,8 @@ from unittest.mock import patch
 
 import numpy as np
 
+from tokenmill.runtime.backends.packed import PackedDecoder
 from tokenmill.runtime.decoder import Placement, Span
-from tokenmill.runtime.packed import PackedDecoder
 from tokenmill.runtime.session import ort, share_one_pool
 from tokenmill.store.card import own_card
 

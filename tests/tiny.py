@@ -11,10 +11,10 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tokenmill.exporter.pipeline import export
+from tokenmill.exports.messages import ChildJob
 from tokenmill.runtime.decoder import Placement
 from tokenmill.runtime.layouts import DECODERS
 from tokenmill.store.card import own_card
-from tokenmill.store.job import ChildJob
 from tokenmill.store.options import ExportOptions
 from tokenmill.store.recipe import ExportRequest
 

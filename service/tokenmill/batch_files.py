@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from tokenmill.api.errors import problem_of
-from tokenmill.api.protocols.fields import Json
 from tokenmill.errors import InvalidRequestError, TokenmillError
+from tokenmill.json_types import Json
 from tokenmill.local import LocalModel
+from tokenmill.protocols.problems import problem_of
 
 
 @dataclass(frozen=True)

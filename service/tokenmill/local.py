@@ -10,17 +10,17 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from tokenmill.api.errors import first_mistake
-from tokenmill.api.generated import Body
-from tokenmill.api.protocols.chat import ChatBody
-from tokenmill.api.protocols.completions import CompletionBody
-from tokenmill.api.protocols.fields import Json
-from tokenmill.api.protocols.responses import ResponsesBody
 from tokenmill.errors import InvalidRequestError
+from tokenmill.exports.messages import Progress
+from tokenmill.json_types import Json
+from tokenmill.protocols.base import Body
+from tokenmill.protocols.chat import ChatBody
+from tokenmill.protocols.completions import CompletionBody
+from tokenmill.protocols.problems import first_mistake
+from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.serving.service import Service
 from tokenmill.serving.settings import Settings
 from tokenmill.store.folders import Store
-from tokenmill.store.job import Progress
 from tokenmill.store.options import ExportOptions, Precision
 from tokenmill.store.recipe import ExportRequest
 

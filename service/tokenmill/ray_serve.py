@@ -12,7 +12,7 @@ from ray.serve.config import RequestRouterConfig
 
 from tokenmill.api.access import Access, split_keys
 from tokenmill.api.app import create_app
-from tokenmill.serving.jobs import Jobs
+from tokenmill.exports.jobs import Jobs
 from tokenmill.serving.service import Service
 from tokenmill.serving.settings import Settings
 from tokenmill.store.folders import Store

@@ -18,7 +18,7 @@ CONTROLLED = """
 import os, sys, time
 from tokenmill.cli import main
 from tokenmill.engine import engine, scheduler
-from tokenmill.runtime.packed import PackedDecoder
+from tokenmill.runtime.backends.packed import PackedDecoder
 folder, run, schedule = sys.argv.pop(1), PackedDecoder.run, scheduler.Scheduler.schedule
 engine.HUNG_AFTER = 2
 def controlled(self, spans):

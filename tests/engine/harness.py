@@ -12,7 +12,7 @@ from tokenmill.engine.events import Delta
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.rows import CacheBudget, Rows
 from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.speculation import Speculator
+from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.worker import Worker
 from tokenmill.runtime.decoder import Limits
 from tokenmill.text.tokenizer import Tokenizer

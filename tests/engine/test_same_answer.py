@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.engine.harness import Bench, FakeDecoder, alone, tokenizer
-from tokenmill.engine.draft_model import DraftModel
 from tokenmill.engine.generation import Reporting, Stopping, Task
-from tokenmill.engine.grammar import Constraint, Grammar
+from tokenmill.engine.grammars.grammar import Constraint, Grammar
 from tokenmill.engine.rows import CacheBudget
-from tokenmill.engine.sampling import Sampling
+from tokenmill.engine.sampling.sampler import Sampling
+from tokenmill.engine.speculation.draft_model import DraftModel
 
 
 def random_tasks(rng, count, longest):

@@ -7,9 +7,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.engine.logprobs import Distribution
-from tokenmill.engine.lookup import Lookup
-from tokenmill.engine.sampling import Sampler, Sampling, candidates
+from tokenmill.engine.sampling.logprobs import Distribution
+from tokenmill.engine.sampling.sampler import Sampler, Sampling, candidates
+from tokenmill.engine.speculation.ngram import Lookup
 
 
 def random_logits(seed, size=3000):

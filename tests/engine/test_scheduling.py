@@ -3,11 +3,11 @@ import pytest
 
 from tests import tiny
 from tests.engine.harness import Bench, FakeDecoder, alone
-from tokenmill.engine.draft_model import DraftModel
 from tokenmill.engine.events import Failure
 from tokenmill.engine.generation import Reporting, Stopping, Task
 from tokenmill.engine.rows import CacheBudget
-from tokenmill.engine.sampling import Sampling
+from tokenmill.engine.sampling.sampler import Sampling
+from tokenmill.engine.speculation.draft_model import DraftModel
 
 STEM = list(range(100, 200))
 

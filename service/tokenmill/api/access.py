@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenmill.api.errors import problem_of
+from tokenmill.api.errors import error_response
 from tokenmill.api.generated import CACHE_SCOPE
 
 _PUBLIC = ("/health", "/ready", "/metrics", "/", "/docs", "/openapi.json")
@@ -62,9 +62,7 @@ class RequireKey:
         if scope["type"] == "http" and self._access.api_keys and not _is_public(scope):
             scope[CACHE_SCOPE] = self._access.key_of(Headers(scope=scope))
             if scope[CACHE_SCOPE] is None:
-                return await problem_of(_unauthorized("an API key")).response(scope["path"])(
-                    scope, receive, send
-                )
+                return await error_response(_unauthorized("an API key"), scope["path"])(scope, receive, send)
         return await self._app(scope, receive, send)
 
 

@@ -8,8 +8,9 @@ from fastapi import APIRouter, Depends
 from pydantic import Field
 
 from tokenmill.api.access import Access
-from tokenmill.api.protocols.fields import Json, JsonObject, Strict, example
-from tokenmill.serving.jobs import Job, Jobs
+from tokenmill.exports.jobs import Job, Jobs
+from tokenmill.json_types import Json
+from tokenmill.protocols.fields import JsonObject, Strict, example
 from tokenmill.serving.service import Service
 from tokenmill.store.folders import NAME
 from tokenmill.store.options import ExportOptions, Layout, Precision

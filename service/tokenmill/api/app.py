@@ -17,7 +17,7 @@ from tokenmill.api.metrics import Metrics
 from tokenmill.api.probes import probe_routes
 from tokenmill.api.request_log import RequestLog
 from tokenmill.api.shedding import ShedLoad
-from tokenmill.serving.jobs import Jobs
+from tokenmill.exports.jobs import Jobs
 from tokenmill.serving.service import Service
 
 _PAGE = Path(__file__).with_name("page")

@@ -1,19 +1,17 @@
 """A response that is generated while the client waits. If the client hangs up, the work stops."""
 
 import asyncio
-from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Protocol
 
 from fastapi import Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from tokenmill.api.errors import Problem, problem_of
 from tokenmill.errors import TokenmillError
-from tokenmill.serving.request import Request
+from tokenmill.protocols.base import Body, Reply
+from tokenmill.protocols.problems import problem_of
 from tokenmill.serving.service import Service
-from tokenmill.serving.stream import Stream, Update
+from tokenmill.serving.stream import Stream
 
 CACHE_SCOPE = "tokenmill.cache_scope"  # Where the access check leaves the key that a request came with.
 
@@ -23,27 +21,6 @@ _EVENT_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _LARGE_REPLY = 1000  # Tokens. Such a reply takes long enough to build that it is built off the event loop.
-
-
-class Reply(Protocol):
-    """One protocol's way to say what a stream says."""
-
-    def whole(self, choices: list[Update]) -> Any: ...
-
-    def events(self, update: Update) -> Iterable[bytes]: ...
-
-    def last_events(self, problem: Problem | None) -> Iterable[bytes]: ...
-
-
-class Body(Protocol):
-    """One protocol's request."""
-
-    @property
-    def stream(self) -> bool | None: ...
-
-    def request(self) -> Request: ...
-
-    def reply(self, stream: Stream) -> Reply: ...
 
 
 class Generated(Response):
@@ -86,11 +63,3 @@ async def _send_events(stream: Stream, reply: Reply, send: Send) -> None:
     except TokenmillError as error:
         problem = problem_of(error)
     await send({"type": "http.response.body", "body": b"".join(reply.last_events(problem))})
-
-
-def data_event(payload: Any) -> bytes:
-    return b"data: " + to_json(payload) + b"\n\n"
-
-
-def named_event(kind: str, **payload: Any) -> bytes:
-    return f"event: {kind}\n".encode() + data_event({"type": kind, **payload})

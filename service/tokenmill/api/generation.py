@@ -7,13 +7,13 @@ from fastapi import APIRouter, Response
 from pydantic_core import to_json
 
 from tokenmill.api.generated import Generated
-from tokenmill.api.protocols.anthropic import CountBody, MessagesBody
-from tokenmill.api.protocols.chat import ChatBody
-from tokenmill.api.protocols.completions import CompletionBody
-from tokenmill.api.protocols.fields import Json
-from tokenmill.api.protocols.responses import ResponsesBody
-from tokenmill.api.protocols.tgi import TgiBody, TgiRootBody
-from tokenmill.api.protocols.tokens import DetokenizeBody, TokenizeBody
+from tokenmill.json_types import Json
+from tokenmill.protocols.anthropic import CountBody, MessagesBody
+from tokenmill.protocols.chat import ChatBody
+from tokenmill.protocols.completions import CompletionBody
+from tokenmill.protocols.responses import ResponsesBody
+from tokenmill.protocols.tgi import TgiBody, TgiRootBody
+from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
 from tokenmill.serving.model import Model
 from tokenmill.serving.prompts import PromptReader
 from tokenmill.serving.request import MOST_STOPS

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tokenmill.engine.worker import Worker
-from tokenmill.serving.jobs import STATUSES, Jobs
+from tokenmill.exports.jobs import STATUSES, Jobs
 from tokenmill.serving.service import Service
 
 _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily

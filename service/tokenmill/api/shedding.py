@@ -5,7 +5,7 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenmill.api.errors import problem_of
+from tokenmill.api.errors import error_response
 from tokenmill.errors import TokenmillError
 from tokenmill.serving.service import Service
 
@@ -28,7 +28,7 @@ class ShedLoad:
         if not (queued and self._service.ready and any(full)):
             return await self._app(scope, receive, send)
         if all(full) or self._names_a_full_model(first := await receive()):
-            return await problem_of(self._service.queue_full()).response(scope["path"])(scope, receive, send)
+            return await error_response(self._service.queue_full(), scope["path"])(scope, receive, send)
         return await self._app(scope, _starting_with(first, receive), send)
 
     def _names_a_full_model(self, message: Message) -> bool:

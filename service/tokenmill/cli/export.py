@@ -46,8 +46,8 @@ def export(
 
     MODEL is a hub id, a checkpoint folder or a LoRA adapter.
     """
+    from tokenmill.exports.exporter import Exporter
     from tokenmill.runtime.session import USUAL_PRECISION, choose_provider
-    from tokenmill.serving.exports import Exporter
     from tokenmill.store.manifest import Manifest
     from tokenmill.store.options import ExportOptions
     from tokenmill.store.recipe import ExportRequest
@@ -75,7 +75,7 @@ def verify(
 
     Exits with 1 if they differ by more than the gate for its precision.
     """
-    from tokenmill.serving.exports import Exporter
+    from tokenmill.exports.exporter import Exporter
     from tokenmill.store.manifest import Manifest, is_model_folder
     from tokenmill.store.options import ExportOptions
     from tokenmill.store.recipe import ExportRequest

@@ -12,8 +12,8 @@ import click
 from tokenmill.serving.settings import Settings
 
 if TYPE_CHECKING:
+    from tokenmill.exports.messages import Progress
     from tokenmill.store.folders import Store
-    from tokenmill.store.job import Progress
 
 Decorator = Callable[[Any], Any]
 POSITIVE = click.IntRange(min=1)

@@ -65,8 +65,8 @@ def serve(models: tuple[str, ...], **given: Any) -> None:
     from tokenmill.api.access import Access
     from tokenmill.api.app import create_app
     from tokenmill.api.server import HttpServer
+    from tokenmill.exports.jobs import Jobs
     from tokenmill.runtime.session import share_one_pool
-    from tokenmill.serving.jobs import Jobs
     from tokenmill.serving.service import Service
 
     for flag in ("served_model_name", "revision", "draft_model", "tokenizer", "chat_template", "onnx_file"):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill.engine.events import Delta, Finish, FinishReason, Token
-from tokenmill.engine.grammar import Grammar
-from tokenmill.engine.logprobs import Distribution
-from tokenmill.engine.sampling import Sampler, Sampling
+from tokenmill.engine.grammars.grammar import Grammar
+from tokenmill.engine.sampling.logprobs import Distribution
+from tokenmill.engine.sampling.sampler import Sampler, Sampling
 from tokenmill.engine.sequence import Sequence
 from tokenmill.runtime.decoder import Logits
 from tokenmill.text.detokenizer import Detokenizer

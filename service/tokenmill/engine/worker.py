@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tokenmill.engine.events import Event, Failure
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.scheduler import Scheduler, Work
-from tokenmill.engine.speculation import Speculator
+from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.errors import GenerationError, OverloadedError, TokenmillError
 from tokenmill.runtime.decoder import Decoder, Logits, Span
 

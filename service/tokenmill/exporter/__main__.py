@@ -14,7 +14,7 @@ from pathlib import Path
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tokenmill.errors import TokenmillError
-from tokenmill.store.job import ChildJob, Progress
+from tokenmill.exports.messages import ChildJob, Progress
 from tokenmill.store.source import without_token
 
 

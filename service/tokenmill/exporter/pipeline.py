@@ -18,10 +18,10 @@ from tokenmill.exporter.passes.old_opsets import TORCH_OPSET, downgrade
 from tokenmill.exporter.quantize import sensitivity
 from tokenmill.exporter.verify import reference
 from tokenmill.exporter.verify.check import KL_GATES, ROWS, enforce_gate, measure, verify
-from tokenmill.pages import forget_mapped_weights, return_free_memory
+from tokenmill.exports.messages import ChildJob, Progress
+from tokenmill.memory_hints import forget_mapped_weights, return_free_memory
 from tokenmill.runtime.decoder import Decoder, Placement
 from tokenmill.runtime.layouts import DECODERS
-from tokenmill.store.job import ChildJob, Progress
 from tokenmill.store.manifest import GRAPH, Manifest, PrecisionPlan, Signature, StoredFile
 
 _LAYOUTS = {"packed": packed.build, "dynamic": dynamic.build, "static": static.build, "blocks": blocks.build}

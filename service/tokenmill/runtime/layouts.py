@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from tokenmill.runtime.blocks import BlocksDecoder
+from tokenmill.runtime.backends.blocks import BlocksDecoder
+from tokenmill.runtime.backends.packed import PackedDecoder
+from tokenmill.runtime.backends.probing import open_probed
+from tokenmill.runtime.backends.static import StaticDecoder
 from tokenmill.runtime.decoder import GraphDecoder, Placement
-from tokenmill.runtime.packed import PackedDecoder
-from tokenmill.runtime.probing import open_probed
-from tokenmill.runtime.static import StaticDecoder
 
 DECODERS: dict[str, Callable[[Placement], GraphDecoder]] = {
     "packed": PackedDecoder,

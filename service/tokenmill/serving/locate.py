@@ -1,7 +1,7 @@
 """What MODEL means: a folder to serve as it is, a name in the store, or a checkpoint to export."""
 
 from tokenmill.errors import CheckpointError
-from tokenmill.serving.exports import Exporter
+from tokenmill.exports.exporter import Exporter
 from tokenmill.store.card import Card, own_card
 from tokenmill.store.folders import Store
 from tokenmill.store.foreign import foreign_card, is_foreign_folder

@@ -3,13 +3,13 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
-from tokenmill.engine.draft_model import DraftModel
 from tokenmill.engine.rows import CacheBudget, Rows
 from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.speculation import Speculator
+from tokenmill.engine.speculation.draft_model import DraftModel
+from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.worker import Worker
 from tokenmill.errors import ModelFolderError
-from tokenmill.pages import return_free_memory
+from tokenmill.memory_hints import return_free_memory
 from tokenmill.runtime.decoder import Decoder, Limits, Placement
 from tokenmill.runtime.layouts import DECODERS
 from tokenmill.runtime.session import Provider

@@ -21,11 +21,12 @@ from tokenmill.errors import (
     OverloadedError,
     TokenmillError,
 )
+from tokenmill.exports.exporter import Exporter
+from tokenmill.exports.messages import Progress
 from tokenmill.machine import allowed_memory
-from tokenmill.pages import return_free_memory
+from tokenmill.memory_hints import return_free_memory
 from tokenmill.runtime.cuda import free_device_bytes
 from tokenmill.runtime.session import USUAL_PRECISION, choose_provider, use_threads
-from tokenmill.serving.exports import Exporter
 from tokenmill.serving.locate import locate
 from tokenmill.serving.model import Model
 from tokenmill.serving.request import Request
@@ -33,7 +34,6 @@ from tokenmill.serving.settings import Settings
 from tokenmill.serving.stream import Stream, Switchboard
 from tokenmill.store.card import Card, own_card
 from tokenmill.store.folders import Store
-from tokenmill.store.job import Progress
 from tokenmill.store.recipe import ExportRequest
 
 T = TypeVar("T")

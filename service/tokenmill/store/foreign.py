@@ -3,14 +3,12 @@
 import json
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from tokenmill.errors import ModelFolderError
+from tokenmill.json_types import Json
 from tokenmill.store.card import Card
 from tokenmill.store.manifest import CHAT_TEMPLATE, TOKENIZER, GenerationDefaults, Geometry
 from tokenmill.store.options import Precision
-
-Json = dict[str, Any]
 
 _BY_BITS: dict[int, Precision] = {4: "int4", 8: "int8", 16: "fp16", 32: "fp32"}
 

@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from tokenmill.json_types import Json
 from tokenmill.text.parts import Call, Kind, Part
-from tokenmill.text.reply_formats import REASONING, TOOL_CALLS, Json, ReplyFormat
+from tokenmill.text.reply_formats import REASONING, TOOL_CALLS, ReplyFormat
 
 
 class MarkedParser:

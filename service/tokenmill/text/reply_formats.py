@@ -2,9 +2,8 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
 
-Json = dict[str, Any]
+from tokenmill.json_types import Json
 
 TOOL_CALLS = "tool_calls"
 REASONING = ("thinking", "reasoning_content")

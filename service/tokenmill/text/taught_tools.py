@@ -3,7 +3,7 @@
 import json
 from itertools import groupby
 
-from tokenmill.text.reply_formats import Json
+from tokenmill.json_types import Json
 
 _INSTRUCTIONS = """\
 You can use these tools:

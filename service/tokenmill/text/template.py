@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.json_types import Json
 from tokenmill.text import reply_formats
-from tokenmill.text.reply_formats import THINK, TOOL_CALLS, Json, ReplyFormat
+from tokenmill.text.reply_formats import THINK, TOOL_CALLS, ReplyFormat
 from tokenmill.text.taught_tools import teach_tools
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import transformers
 
 from tokenmill.errors import CheckpointError
-
-Json = dict[str, Any]
+from tokenmill.json_types import Json
 
 # transformers reads these from old checkpoints, but they would replace the new form whole.
 _OLD_NAMES = {"rope_scaling": "rope_parameters", "rope_theta": "rope_parameters.rope_theta"}

@@ -1,4 +1,4 @@
-"""Lowers each Attention placeholder to the two lanes that `runtime/lanes.py` describes."""
+"""Lowers each Attention placeholder to the two lanes that `runtime/backends/lanes.py` describes."""
 
 from functools import cache
 
@@ -16,7 +16,7 @@ from tokenmill.exporter.passes.editor import (
     operand,
     operands,
 )
-from tokenmill.runtime.lanes import Lane, lanes_of
+from tokenmill.runtime.backends.lanes import Lane, lanes_of
 from tokenmill.store.manifest import Geometry
 from tokenmill.store.options import Precision
 

@@ -10,11 +10,11 @@ from tokenmill.exporter.load.checkpoint import Checkpoint, open_checkpoint
 from tokenmill.exporter.load.context import reach_of
 from tokenmill.exporter.verify import reference
 from tokenmill.exporter.verify.check import ROWS, enforce_gate, verify
+from tokenmill.exports.messages import ChildJob, Progress
 from tokenmill.runtime.decoder import GraphDecoder, Placement, Span
 from tokenmill.runtime.layouts import DECODERS
 from tokenmill.store.card import own_card
 from tokenmill.store.foreign import foreign_card
-from tokenmill.store.job import ChildJob, Progress
 from tokenmill.store.manifest import is_model_folder
 
 # The error, relative to its size, at which a layer's cache counts as wrong and not as rounded.

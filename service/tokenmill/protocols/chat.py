@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from tokenmill.api.protocols import fields
-from tokenmill.api.protocols.fields import Content, Function, Harmless, Json, JsonObject, Strict, Tools, only
-from tokenmill.api.protocols.openai import OpenAIBody, OpenAIReply, tool_choice
 from tokenmill.errors import InvalidRequestError
+from tokenmill.json_types import Json
+from tokenmill.protocols import fields
+from tokenmill.protocols.fields import Content, Function, Harmless, JsonObject, Strict, Tools, only
+from tokenmill.protocols.openai import OpenAIBody, OpenAIReply, tool_choice
 from tokenmill.serving.request import Alternatives, Count, Request
 from tokenmill.serving.stream import Stream, Update
 from tokenmill.text.parts import Call, Part

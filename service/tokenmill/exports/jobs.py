@@ -4,21 +4,22 @@ import logging
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, get_args
+from pathlib import Path
+from typing import Any, Literal, Protocol, get_args
 
 from filelock import BaseFileLock, FileLock
 
 from tokenmill.errors import ConflictError, NotFoundError, OverloadedError, TokenmillError
-from tokenmill.serving.exports import Exporter
-from tokenmill.serving.service import Service
+from tokenmill.exports.exporter import Exporter
+from tokenmill.exports.messages import Progress
 from tokenmill.store.folders import Store
-from tokenmill.store.job import Progress
 from tokenmill.store.manifest import Manifest, Verification
-from tokenmill.store.options import ExportOptions, Record
+from tokenmill.store.options import ExportOptions, Precision, Record
 from tokenmill.store.recipe import ExportRequest
 from tokenmill.store.source import without_token
 
@@ -53,8 +54,19 @@ class _Active:
     lock: BaseFileLock  # Tells other processes on this store that the job's owner lives.
 
 
+class Host(Protocol):
+    """The service that the jobs export for."""
+
+    @property
+    def usual_precision(self) -> Precision: ...
+
+    def exporter(self, report: Callable[[Progress], None], background: bool) -> Exporter: ...
+
+    def load_once(self, folder: Path) -> None: ...
+
+
 class Jobs:
-    def __init__(self, service: Service, store: Store) -> None:
+    def __init__(self, service: Host, store: Store) -> None:
         self._service, self.store, self._folder = service, store, store.root / ".jobs"
         self._runner = ThreadPoolExecutor(1, "export")
         self._guard = threading.RLock()

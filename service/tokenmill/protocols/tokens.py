@@ -2,10 +2,11 @@
 
 from pydantic import Field
 
-from tokenmill.api.protocols.chat import Conversation, Message
-from tokenmill.api.protocols.completions import Ids
-from tokenmill.api.protocols.fields import Json, Strict, example
 from tokenmill.errors import InvalidRequestError
+from tokenmill.json_types import Json
+from tokenmill.protocols.chat import Conversation, Message
+from tokenmill.protocols.completions import Ids
+from tokenmill.protocols.fields import Strict, example
 from tokenmill.serving.prompts import PromptReader
 
 

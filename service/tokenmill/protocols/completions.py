@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, StrictInt
 
-from tokenmill.api.protocols.fields import Json, example, only
-from tokenmill.api.protocols.openai import OpenAIBody, OpenAIReply
 from tokenmill.engine.events import Token
 from tokenmill.errors import InvalidRequestError
+from tokenmill.json_types import Json
+from tokenmill.protocols.fields import example, only
+from tokenmill.protocols.openai import OpenAIBody, OpenAIReply
 from tokenmill.serving.request import Alternatives, Prompt, Request
 from tokenmill.serving.stream import Stream, Update
 

@@ -8,13 +8,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tokenmill.api.errors import Problem
-from tokenmill.api.generated import named_event
-from tokenmill.api.protocols import fields
-from tokenmill.api.protocols.blocks import BlockReply
-from tokenmill.api.protocols.fields import Content, Function, Harmless, Json, JsonObject, Strict, Text, only
-from tokenmill.api.protocols.openai import JsonSchema, tool_choice
-from tokenmill.engine.grammar import Constraint
+from tokenmill.engine.grammars.grammar import Constraint
+from tokenmill.json_types import Json
+from tokenmill.protocols import fields
+from tokenmill.protocols.base import named_event
+from tokenmill.protocols.blocks import BlockReply
+from tokenmill.protocols.fields import Content, Function, Harmless, JsonObject, Strict, Text, only
+from tokenmill.protocols.openai import JsonSchema, tool_choice
+from tokenmill.protocols.problems import Problem
 from tokenmill.serving import request as limits
 from tokenmill.serving.request import Options, Request
 from tokenmill.serving.stream import Stream, Update

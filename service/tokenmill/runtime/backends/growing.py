@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import GenerationError
+from tokenmill.runtime.backends.graph_inputs import GraphInputs
+from tokenmill.runtime.backends.grouping import run_in_groups
 from tokenmill.runtime.decoder import Limits, Logits, Placement, Span
-from tokenmill.runtime.graph_inputs import GraphInputs
-from tokenmill.runtime.grouping import run_in_groups
 from tokenmill.runtime.session import open_session
 
 # Which rows may share a call: none, those of one length, or any, with the shorter pasts padded on that side.

@@ -7,12 +7,13 @@ from typing import Annotated, Literal
 from pydantic import Field
 from pydantic_core import from_json
 
-from tokenmill.api.errors import Problem
-from tokenmill.api.generated import named_event
-from tokenmill.api.protocols import fields
-from tokenmill.api.protocols.blocks import BlockReply
-from tokenmill.api.protocols.fields import Content, Function, Harmless, Json, JsonObject, Strict, TextPart
-from tokenmill.engine.grammar import Constraint
+from tokenmill.engine.grammars.grammar import Constraint
+from tokenmill.json_types import Json
+from tokenmill.protocols import fields
+from tokenmill.protocols.base import named_event
+from tokenmill.protocols.blocks import BlockReply
+from tokenmill.protocols.fields import Content, Function, Harmless, JsonObject, Strict, TextPart
+from tokenmill.protocols.problems import Problem
 from tokenmill.serving import request as limits
 from tokenmill.serving.request import Options, Request, ToolChoice
 from tokenmill.serving.stream import Stream, Update

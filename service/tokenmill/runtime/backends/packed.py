@@ -5,12 +5,12 @@ from itertools import accumulate
 
 import numpy as np
 
-from tokenmill.pages import on_huge_pages
+from tokenmill.memory_hints import on_huge_pages
+from tokenmill.runtime.backends.in_place import InPlaceDecoder
+from tokenmill.runtime.backends.lanes import Lane, lanes_of
 from tokenmill.runtime.cache import page_tokens, whole_pages
 from tokenmill.runtime.cuda import open_cache
 from tokenmill.runtime.decoder import Limits, Logits, Placement, Span
-from tokenmill.runtime.in_place import InPlaceDecoder
-from tokenmill.runtime.lanes import Lane, lanes_of
 from tokenmill.runtime.session import open_session
 
 LONGEST_SPAN = 512

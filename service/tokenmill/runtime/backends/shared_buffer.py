@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.runtime.backends.grouping import run_in_groups
+from tokenmill.runtime.backends.growing import GrowingDecoder
+from tokenmill.runtime.backends.in_place import InPlaceDecoder
 from tokenmill.runtime.cache import page_tokens, whole_pages
 from tokenmill.runtime.cuda import open_cache
 from tokenmill.runtime.decoder import Logits, Placement, Span
-from tokenmill.runtime.grouping import run_in_groups
-from tokenmill.runtime.growing import GrowingDecoder
-from tokenmill.runtime.in_place import InPlaceDecoder
 
 
 class SharedBufferDecoder(InPlaceDecoder):

@@ -4,10 +4,10 @@ from collections.abc import Hashable
 from collections.abc import Sequence as Many
 from dataclasses import dataclass, field, replace
 
-from tokenmill.engine.logprobs import Distribution
-from tokenmill.engine.odds import Odds
-from tokenmill.engine.sampling import best_of
+from tokenmill.engine.sampling.logprobs import Distribution
+from tokenmill.engine.sampling.sampler import best_of
 from tokenmill.engine.sequence import Sequence, common_length
+from tokenmill.engine.speculation.acceptance import Odds
 from tokenmill.runtime.decoder import Decoder, Limits, Logits, Span
 
 # The chance that a guess is right, by the fifth of [0, 1] that the draft model's own confidence is in.

@@ -14,8 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tokenmill.errors import CheckpointError, ExportError
+from tokenmill.exports.messages import ChildJob, Progress
 from tokenmill.store.folders import Store, publish, staging
-from tokenmill.store.job import ChildJob, Progress
 from tokenmill.store.manifest import Identity, Manifest, is_model_folder
 from tokenmill.store.options import ExportOptions, Precision
 from tokenmill.store.recipe import ExportRequest, Recipe

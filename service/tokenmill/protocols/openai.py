@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from pydantic_core import to_json
 
-from tokenmill.api.errors import Problem
-from tokenmill.api.generated import data_event
-from tokenmill.api.protocols.fields import Function, Harmless, Json, JsonObject, Strict, Text, only
-from tokenmill.engine.grammar import Constraint
+from tokenmill.engine.grammars.grammar import Constraint
 from tokenmill.errors import InvalidRequestError
+from tokenmill.json_types import Json
+from tokenmill.protocols.base import data_event
+from tokenmill.protocols.fields import Function, Harmless, JsonObject, Strict, Text, only
+from tokenmill.protocols.problems import Problem
 from tokenmill.serving.request import Options, ToolChoice
 from tokenmill.serving.stream import Stream, Update
 

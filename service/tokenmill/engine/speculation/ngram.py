@@ -1,6 +1,6 @@
 """Guesses that a text goes on as it did the last time that it ended this way."""
 
-from tokenmill.engine.odds import Odds
+from tokenmill.engine.speculation.acceptance import Odds
 
 # The chance that a guess is right, by the number of tokens that match before it.
 _PRIOR = (0.0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85)

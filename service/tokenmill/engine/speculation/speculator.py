@@ -4,10 +4,10 @@ import logging
 from weakref import WeakKeyDictionary
 
 from tokenmill.engine.costs import break_even_chance
-from tokenmill.engine.draft_model import DraftModel
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.lookup import Lookup
 from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.speculation.draft_model import DraftModel
+from tokenmill.engine.speculation.ngram import Lookup
 from tokenmill.runtime.decoder import Limits
 
 log = logging.getLogger(__name__)

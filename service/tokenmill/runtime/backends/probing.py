@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokenmill.errors import ModelFolderError
+from tokenmill.runtime.backends.growing import Batching, GrowingDecoder
+from tokenmill.runtime.backends.shared_buffer import SharedBufferDecoder
 from tokenmill.runtime.decoder import Decoder, GraphDecoder, Placement, Span
-from tokenmill.runtime.growing import Batching, GrowingDecoder
-from tokenmill.runtime.shared_buffer import SharedBufferDecoder
 
 _TEXT = [11, 7, 23, 5, 17, 3, 29, 13, 19, 2, 31, 37]
 _PROMPT = 2

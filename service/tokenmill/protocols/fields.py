@@ -6,9 +6,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import from_json, to_json
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.json_types import Json
 from tokenmill.serving.request import MOST_TOOLS
 
-Json = dict[str, Any]
 T = TypeVar("T")
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.runtime.backends.grouping import run_in_groups
+from tokenmill.runtime.backends.in_place import InPlaceDecoder
 from tokenmill.runtime.cache import page_tokens
 from tokenmill.runtime.cuda import open_cache
 from tokenmill.runtime.decoder import Limits, Logits, Placement, Span
-from tokenmill.runtime.grouping import run_in_groups
-from tokenmill.runtime.in_place import InPlaceDecoder
 from tokenmill.runtime.session import open_session
 from tokenmill.store.manifest import cache_names
 

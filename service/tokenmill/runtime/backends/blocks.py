@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.runtime.backends.grouping import run_in_groups
+from tokenmill.runtime.backends.in_place import InPlaceDecoder
 from tokenmill.runtime.cache import HostCache, page_tokens
 from tokenmill.runtime.decoder import Limits, Logits, Placement, Span
-from tokenmill.runtime.grouping import run_in_groups
-from tokenmill.runtime.in_place import InPlaceDecoder
 from tokenmill.runtime.session import open_session
 
 States = NDArray[np.float32]

@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 from pydantic_core import from_json
 
-from tokenmill.api.errors import Problem
-from tokenmill.api.generated import data_event
-from tokenmill.api.protocols.fields import Json, JsonObject, Strict, Text, example, only
 from tokenmill.engine.events import Finish, Token
-from tokenmill.engine.grammar import Constraint
+from tokenmill.engine.grammars.grammar import Constraint
 from tokenmill.errors import InvalidRequestError
+from tokenmill.json_types import Json
+from tokenmill.protocols.base import data_event
+from tokenmill.protocols.fields import JsonObject, Strict, Text, example, only
+from tokenmill.protocols.problems import Problem
 from tokenmill.serving import request as limits
 from tokenmill.serving.request import Options, Request
 from tokenmill.serving.stream import Stream, Update

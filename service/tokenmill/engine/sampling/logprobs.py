@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tokenmill.engine.events import Candidate, Token
-from tokenmill.engine.sampling import best_of, top_k
+from tokenmill.engine.sampling.sampler import best_of, top_k
 from tokenmill.runtime.decoder import Logits
 
 
