@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks import servers
 from benchmarks.workloads import Workloads
 from tokenmill.runtime.backends.packed import PackedDecoder
-from tokenmill.runtime.decoder import Placement, Span
-from tokenmill.store.card import own_card
+from tokenmill.runtime.decoder import RunnerConfig, Span
+from tokenmill.store.spec import own_spec
 
 WINDOWS, LATE = 6, slice(256, 511)
 OPENVINO_LOGITS = """
@@ -66,11 +66,11 @@ def logits_of(model, subject, windows, folder):
             capture_output=True,
         )
         return np.load(folder / "ids.npy")[:, LATE], (converted / "openvino_model.bin").stat().st_size
-    card = own_card(Path(subject))
-    decoder = PackedDecoder(Placement.of(card, 1, 512))
+    spec = own_spec(Path(subject))
+    decoder = PackedDecoder(RunnerConfig.of(spec, 1, 512))
     return np.array(
         [decoder.run([Span(0, 0, window, 256)])[:255].copy() for window in windows.tolist()]
-    ), card.size
+    ), spec.size
 
 
 def main():

@@ -17,9 +17,9 @@ from unittest.mock import patch
 import numpy as np
 
 from tokenmill.runtime.backends.packed import PackedDecoder
-from tokenmill.runtime.decoder import Placement, Span
+from tokenmill.runtime.decoder import RunnerConfig, Span
 from tokenmill.runtime.session import ort, share_one_pool
-from tokenmill.store.card import own_card
+from tokenmill.store.spec import own_spec
 
 STEPS = {
     "decode 1 row at 200": [Span(0, 200, [5], 1)],
@@ -45,8 +45,8 @@ def bandwidth(threads):
         return sum(array.nbytes for array in arrays) / seconds(lambda: list(pool.map(np.max, arrays)), 5)
 
 
-def opened(card):
-    decoder = PackedDecoder(Placement.of(card, 16, 2048))
+def opened(spec):
+    decoder = PackedDecoder(RunnerConfig.of(spec, 16, 2048))
     decoder._cache.tensors[:, :, :, :320] = 0.01  # Untouched pages would all be the one page of zeros.
     decoder._cache.tensors[:, 0, :, :1600] = 0.01
     return decoder
@@ -56,11 +56,11 @@ def step_times(decoder):
     return {name: seconds(partial(decoder.run, spans)) for name, spans in STEPS.items()}
 
 
-def by_operator(card, spans):
+def by_operator(spec, spans):
     options = ort.SessionOptions()
     with tempfile.TemporaryDirectory() as folder, patch.object(ort, "SessionOptions", lambda: options):
         options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-        decoder = opened(card)
+        decoder = opened(spec)
         for _ in range(6):
             decoder.run(spans)
         events = json.loads(Path(decoder._session.end_profiling()).read_text())
@@ -72,11 +72,11 @@ def by_operator(card, spans):
 
 
 def main():
-    card, threads = own_card(Path(sys.argv[1])), share_one_pool(None)
+    spec, threads = own_spec(Path(sys.argv[1])), share_one_pool(None)
     print(f"Memory reads at {bandwidth(threads) / 1e9:.0f} GB/s on {threads} threads.")
-    times = step_times(opened(card))
+    times = step_times(opened(spec))
     for name, spans in STEPS.items():
-        print(f"{name}: {1000 * times[name]:.1f} ms. While profiled, in ms: {by_operator(card, spans)}")
+        print(f"{name}: {1000 * times[name]:.1f} ms. While profiled, in ms: {by_operator(spec, spans)}")
 
 
 if __name__ == "__main__":

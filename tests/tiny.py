@@ -12,11 +12,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tokenmill.exporter.pipeline import export
 from tokenmill.exports.messages import ChildJob
-from tokenmill.runtime.decoder import Placement
+from tokenmill.runtime.decoder import RunnerConfig
 from tokenmill.runtime.layouts import DECODERS
-from tokenmill.store.card import own_card
 from tokenmill.store.options import ExportOptions
-from tokenmill.store.recipe import ExportRequest
+from tokenmill.store.pinning import ExportRequest
+from tokenmill.store.spec import own_spec
 
 CHATML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
@@ -81,20 +81,20 @@ def save_checkpoint(folder, model, **options):
 def export_here(checkpoint, folder, tokenizer=None, chat_template=None, **options):
     """As the child process does, without the seconds that it takes to import torch."""
     request = ExportRequest(str(checkpoint), None, ExportOptions(**options), tokenizer, chat_template)
-    recipe = request.recipe(request.options.resolved())
+    pinned = request.pin(request.options.resolved())
     Path(folder).mkdir(parents=True)
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
-            export(ChildJob(recipe=recipe, folder=folder, threads=2), lambda progress: None)
+            export(ChildJob(pinned=pinned, folder=folder, threads=2), lambda progress: None)
     finally:
         logging.disable(logging.NOTSET)
     return folder
 
 
 def decoder_of(folder, rows=4):
-    card = own_card(folder)
-    return DECODERS[card.layout](Placement.of(card, rows, card.geometry.context))
+    spec = own_spec(folder)
+    return DECODERS[spec.layout](RunnerConfig.of(spec, rows, spec.geometry.context))
 
 
 @torch.no_grad()

@@ -22,7 +22,7 @@ from tokenmill.serving.service import Service
 from tokenmill.serving.settings import Settings
 from tokenmill.store.folders import Store
 from tokenmill.store.options import ExportOptions, Precision
-from tokenmill.store.recipe import ExportRequest
+from tokenmill.store.pinning import ExportRequest
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _BODIES: dict[str, Callable[[Any], Body]] = {
@@ -56,7 +56,7 @@ class LocalModel:
         except BaseException:
             service.close()
             raise
-        self.context, self.can_chat = loaded.context, loaded.card.chat_template is not None
+        self.context, self.can_chat = loaded.context, loaded.spec.chat_template is not None
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="requests", daemon=True)
         self._thread.start()

@@ -16,7 +16,7 @@ from tokenmill.exports.jobs import Jobs
 from tokenmill.serving.service import Service
 from tokenmill.serving.settings import Settings
 from tokenmill.store.folders import Store
-from tokenmill.store.recipe import ExportRequest
+from tokenmill.store.pinning import ExportRequest
 
 # Sends requests with one X-Session-Id to one replica, which holds their prefix.
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"

@@ -28,15 +28,15 @@ def tokenizer():
 class FakeDecoder:
     """Logits are a hash of all that a row holds, so any wrong cache entry shows. It enforces its limits."""
 
-    def __init__(self, rows=4, span=32, side_span=4, context=400):
-        self.limits = Limits(rows, context, span, side_span, token_bytes=1, row_slack=side_span)
+    def __init__(self, rows=4, span=32, max_decode_span=4, context=400):
+        self.limits = Limits(rows, context, span, max_decode_span, token_bytes=1, row_slack=max_decode_span)
         self.rows = [[] for _ in range(rows)]
         self.tokens_run = self.most_logits = 0
 
     def run(self, spans):
         lengths = sorted(len(span.tokens) for span in spans)
-        assert 0 < lengths[0] <= lengths[-1] <= max(self.limits.span, self.limits.side_span)
-        assert all(length <= self.limits.side_span for length in lengths[:-1])
+        assert 0 < lengths[0] <= lengths[-1] <= max(self.limits.max_prefill_span, self.limits.max_decode_span)
+        assert all(length <= self.limits.max_decode_span for length in lengths[:-1])
         assert len({span.row for span in spans}) == len(spans)
         logits = []
         for span in spans:

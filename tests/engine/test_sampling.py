@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tokenmill.engine.sampling.logprobs import Distribution
 from tokenmill.engine.sampling.sampler import Sampler, Sampling, candidates
-from tokenmill.engine.speculation.ngram import Lookup
+from tokenmill.engine.speculation.ngram import NgramProposer
 
 
 def random_logits(seed, size=3000):
@@ -76,4 +76,4 @@ def test_logprobs_are_the_log_softmax():
 def test_lookup_continues_a_cycle_past_the_end_of_the_text(cycle, extra):
     text = cycle * 40
     known = 3 * len(cycle) + extra
-    assert Lookup(text[: known - 1]).guess(text[:known], 12, threshold=0) == text[known : known + 12]
+    assert NgramProposer(text[: known - 1]).guess(text[:known], 12, threshold=0) == text[known : known + 12]

@@ -88,7 +88,9 @@ def test_scoring_a_prompt_holds_few_logits_at_once_and_ignores_the_cache():
 
 
 def test_a_perfect_draft_model_saves_most_steps():
-    drafter = DraftModel(FakeDecoder(side_span=16), FakeDecoder(span=512, side_span=16), 0.05, tiny.TOKENS)
+    drafter = DraftModel(
+        FakeDecoder(max_decode_span=16), FakeDecoder(span=512, max_decode_span=16), 0.05, tiny.TOKENS
+    )
     bench = Bench(drafter, speculation=False, draft=drafter)
     assert bench.output(bench.run(task(STEM, 200))) == alone(FakeDecoder(), task(STEM, 200))
     assert bench.worker.totals.steps < 80

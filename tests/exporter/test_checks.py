@@ -18,8 +18,8 @@ from tokenmill.errors import CheckpointError, ExportError, InvalidRequestError
 from tokenmill.exporter import trace
 from tokenmill.exporter.layouts import packed
 from tokenmill.exporter.load.config import set_nested
-from tokenmill.store.card import own_card
 from tokenmill.store.manifest import Manifest
+from tokenmill.store.spec import own_spec
 
 
 def changed_copy(checkpoint, tmp_path, file="config.json", **changes):
@@ -73,10 +73,10 @@ def test_int8_is_right_without_vnni(exported, tmp_path):
     script = """
 import sys, pathlib, numpy
 from tokenmill.runtime import decoder, packed, session
-from tokenmill.store.card import own_card
+from tokenmill.store.spec import own_spec
 assert session.int8_saturates()
-card = own_card(pathlib.Path(sys.argv[1]))
-run = packed.PackedDecoder(decoder.Placement(card.graph, card.geometry, 1, 99)).run
+spec = own_spec(pathlib.Path(sys.argv[1]))
+run = packed.PackedDecoder(decoder.RunnerConfig(spec.graph, spec.geometry, 1, 99)).run
 numpy.save(sys.argv[2], run([decoder.Span(0, 0, eval(sys.argv[3]), 90)]))
 """
     arguments = [exported(), tmp_path / "logits.npy", str(TOKENS)]
@@ -146,8 +146,8 @@ def test_another_tokenizer_and_template_and_every_end_token(checkpoint, tmp_path
     with pytest.raises(CheckpointError, match="--tokenizer"):
         tiny.export_here(folder, tmp_path / "none")
     template = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
-    card = own_card(tiny.export_here(folder, tmp_path / "out", str(checkpoint), template, precision="fp32"))
-    assert (card.chat_template, card.generation.stop_token_ids, card.generation.top_k) == (
+    spec = own_spec(tiny.export_here(folder, tmp_path / "out", str(checkpoint), template, precision="fp32"))
+    assert (spec.chat_template, spec.generation.stop_token_ids, spec.generation.top_k) == (
         template,
         [0, 2, 7, 8],
         5,

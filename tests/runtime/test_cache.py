@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tokenmill.errors import ModelFolderError, TokenmillError
 from tokenmill.runtime import cuda, session
 from tokenmill.runtime.cache import HostCache
-from tokenmill.runtime.decoder import Placement
+from tokenmill.runtime.decoder import RunnerConfig
 from tokenmill.store.manifest import Geometry
 
 GEOMETRY = Geometry(layers=2, heads=4, kv_heads=2, head_size=64, vocabulary=9, context=48)
@@ -81,11 +81,11 @@ def test_memory_follows_the_tokens_in_use():
 def test_a_gpu_cache_is_sized_from_free_memory(monkeypatch):
     monkeypatch.setattr(cuda, "_runtime", HostMemoryAsCuda)
     monkeypatch.setattr(cuda, "DeviceCache", HostCache)
-    placement = Placement(None, GEOMETRY, rows=32, context=0, provider="cuda")
-    assert cuda.open_cache(placement, 100, 10).shape[1::2] == (6, 100)
-    assert cuda.open_cache(placement, 5000, 10).shape[1::2] == (1, 600)
+    config = RunnerConfig(None, GEOMETRY, rows=32, context=0, provider="cuda")
+    assert cuda.open_cache(config, 100, 10).shape[1::2] == (6, 100)
+    assert cuda.open_cache(config, 5000, 10).shape[1::2] == (1, 600)
     with pytest.raises(ModelFolderError, match="only 600 tokens"):
-        cuda.open_cache(placement, 5000, 5000)
+        cuda.open_cache(config, 5000, 5000)
 
 
 @pytest.mark.skipif(session.choose_provider("auto") == "cuda", reason="This installation has CUDA.")

@@ -4,10 +4,10 @@ from tests.exporter.test_architectures import TOKENS, kl
 from tests.server import Server
 from tests.tiny import logits_of
 from tokenmill.errors import ModelFolderError
-from tokenmill.runtime.decoder import Placement, Span
+from tokenmill.runtime.decoder import RunnerConfig, Span
 from tokenmill.runtime.layouts import DECODERS
 from tokenmill.runtime.session import choose_provider, open_session
-from tokenmill.store.card import own_card
+from tokenmill.store.spec import own_spec
 
 pytestmark = pytest.mark.skipif(
     choose_provider("auto") != "cuda", reason="It needs a GPU and onnxruntime-gpu."
@@ -16,8 +16,8 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.mark.parametrize("layout", ["packed", "static", "dynamic"])
 def test_ragged_rows_and_copied_prefixes(exported, model, layout):
-    card, expected = own_card(exported(precision="fp16", layout=layout)), logits_of(model, TOKENS)
-    decoder = DECODERS[layout](Placement(card.graph, card.geometry, 4, 200, "cuda", exact=False))
+    spec, expected = own_spec(exported(precision="fp16", layout=layout)), logits_of(model, TOKENS)
+    decoder = DECODERS[layout](RunnerConfig(spec.graph, spec.geometry, 4, 200, "cuda", exact=False))
     assert kl(expected[:60], decoder.run([Span(2, 0, TOKENS[:60], 60)])) < 1e-3
     decoder.copy(2, 0, 0, 30)
     found = decoder.run([Span(0, 30, TOKENS[30:33], 3), Span(2, 60, TOKENS[60:61], 1)])

@@ -14,7 +14,7 @@ from tokenmill.protocols.fields import JsonObject, Strict, example
 from tokenmill.serving.service import Service
 from tokenmill.store.folders import NAME
 from tokenmill.store.options import ExportOptions, Layout, Precision
-from tokenmill.store.recipe import ExportRequest, folder_under
+from tokenmill.store.pinning import ExportRequest, folder_under
 
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$", max_length=250)]
 

@@ -15,7 +15,7 @@ from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.tgi import TgiBody, TgiRootBody
 from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
 from tokenmill.serving.model import Model
-from tokenmill.serving.prompts import PromptReader
+from tokenmill.serving.prompts import PromptEncoder
 from tokenmill.serving.request import MOST_STOPS
 from tokenmill.serving.service import Service
 
@@ -23,9 +23,9 @@ from tokenmill.serving.service import Service
 def generation_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
-    async def with_text(name: str | None, answer: Callable[[PromptReader], Json]) -> Response:
+    async def with_text(name: str | None, answer: Callable[[PromptEncoder], Json]) -> Response:
         async with service.using(name) as model:
-            content = await service.off_loop(lambda: to_json(answer(model.reader)))
+            content = await service.off_loop(lambda: to_json(answer(model.encoder)))
         return Response(content, media_type="application/json")
 
     @router.post("/v1/completions", tags=["OpenAI"])
@@ -57,7 +57,9 @@ def generation_routes(service: Service) -> APIRouter:
 
     @router.post("/v1/messages/count_tokens", tags=["Anthropic"])
     async def count_tokens(body: CountBody) -> Response:
-        return await with_text(body.model, lambda reader: {"input_tokens": len(reader.tokenize(body.chat()))})
+        return await with_text(
+            body.model, lambda encoder: {"input_tokens": len(encoder.tokenize(body.chat()))}
+        )
 
     @router.post("/", tags=["TGI"])
     async def generate_or_stream(body: TgiRootBody) -> Response:
@@ -76,7 +78,7 @@ def generation_routes(service: Service) -> APIRouter:
         model = service.model(None)
         return {
             "model_id": model.name,
-            "model_sha": model.card.commit,
+            "model_sha": model.spec.commit,
             "model_pipeline_tag": "text-generation",
             "max_concurrent_requests": model.most_requests,
             "max_best_of": 1,
@@ -102,10 +104,10 @@ def _listing(model: Model, name: str) -> Json:
     return {
         "id": name,
         "object": "model",
-        "created": model.card.created,
+        "created": model.spec.created,
         "owned_by": "tokenmill",
         "max_model_len": model.context,
-        "precision": model.card.precision,
+        "precision": model.spec.precision,
         "repeatable": model.limits.repeatable,
-        "chat": model.reader.chat_template is not None,
+        "chat": model.encoder.chat_template is not None,
     }

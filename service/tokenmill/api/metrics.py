@@ -71,8 +71,8 @@ class Metrics(Collector):
         for model in models:
             for reason in _ENDINGS:
                 endings.add_metric([model.name, reason], model.worker.totals.endings[reason])
-            card, provider = model.card, self._service.provider
-            info.add_metric([model.name, self._version, card.commit or "", card.precision, provider], 1)
+            spec, provider = model.spec, self._service.provider
+            info.add_metric([model.name, self._version, spec.commit or "", spec.precision, provider], 1)
         yield from (endings, info)
 
         jobs = _Gauge("tokenmill:export_jobs", "Export jobs on record.", labels=["status"])

@@ -50,7 +50,7 @@ def export(
     from tokenmill.runtime.session import USUAL_PRECISION, choose_provider
     from tokenmill.store.manifest import Manifest
     from tokenmill.store.options import ExportOptions
-    from tokenmill.store.recipe import ExportRequest
+    from tokenmill.store.pinning import ExportRequest
 
     request = ExportRequest(model, revision, ExportOptions(**options), tokenizer, chat_template)
     target = choose_provider(provider) if provider == "auto" else provider  # A CPU can export for a GPU.
@@ -78,7 +78,7 @@ def verify(
     from tokenmill.exports.exporter import Exporter
     from tokenmill.store.manifest import Manifest, is_model_folder
     from tokenmill.store.options import ExportOptions
-    from tokenmill.store.recipe import ExportRequest
+    from tokenmill.store.pinning import ExportRequest
 
     options = Manifest.read(folder).identity.options if is_model_folder(folder) else ExportOptions()
     exporter = Exporter(threads or allowed_cpus(), flags.progress_printer())

@@ -99,7 +99,7 @@ def serve(models: tuple[str, ...], **given: Any) -> None:
 
 def _load(service: "Service", model: str, given: dict[str, Any]) -> None:
     from tokenmill.store.options import ExportOptions
-    from tokenmill.store.recipe import ExportRequest
+    from tokenmill.store.pinning import ExportRequest
 
     options = ExportOptions(precision=given["precision"])
     service.find_and_load(
@@ -115,10 +115,10 @@ def _load(service: "Service", model: str, given: dict[str, Any]) -> None:
 def _welcome(service: "Service", url: str, needs_key: bool) -> str:
     lines = []
     for model in service.models:
-        checked = model.card.verification
+        checked = model.spec.verification
         accuracy = f"KL {checked.overall.mean_kl:.2g} from transformers" if checked else "not verified"
         lines += [checked.table()] if checked else []
-        lines.append(f"Model     {model.name}: {model.card.precision}, {accuracy}, context {model.context}")
+        lines.append(f"Model     {model.name}: {model.spec.precision}, {accuracy}, context {model.context}")
     lines.append(
         f"Running   on {service.provider}, {service.threads} threads, "
         f"cache up to {service.budget.capacity >> 20} MB"
@@ -129,7 +129,7 @@ def _welcome(service: "Service", url: str, needs_key: bool) -> str:
     chat = {"messages": [{"role": "user", "content": "Hello"}]}
     path, body = (
         ("chat/completions", chat)
-        if service.models[0].card.chat_template
+        if service.models[0].spec.chat_template
         else ("completions", {"prompt": "Once"})
     )
     key = ' -H "Authorization: Bearer $API_KEY"' if needs_key else ""

@@ -26,7 +26,7 @@ class Scheduler:
 
     def __init__(self, limits: Limits, rows: Rows, chunk: int = 256) -> None:
         self._limits, self.rows = limits, rows
-        self._chunk = min(chunk, limits.span)
+        self._chunk = min(chunk, limits.max_prefill_span)
         self._steps = 0
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Oldest first.
@@ -54,8 +54,8 @@ class Scheduler:
         self._admit()
         for sequence in self.running:
             self.rows.catch_up(sequence)
-        short = [sequence for sequence in self.running if sequence.pending <= self._limits.side_span]
-        long = [sequence for sequence in self.running if sequence.pending > self._limits.side_span]
+        short = [sequence for sequence in self.running if sequence.pending <= self._limits.max_decode_span]
+        long = [sequence for sequence in self.running if sequence.pending > self._limits.max_decode_span]
         step = [self._work(sequence, sequence.pending) for sequence in self._without_twins(short)]
         return step + [self._work(sequence, self._chunk_for(sequence)) for sequence in self._next_long(long)]
 
@@ -96,7 +96,7 @@ class Scheduler:
         if not decoding:
             return self._chunk
         affordable = int((96 + 16 * decoding) / token_cost(sequence.computed))
-        return min(self._chunk, max(affordable, self._limits.side_span + 2))
+        return min(self._chunk, max(affordable, self._limits.max_decode_span + 2))
 
     def _work(self, sequence: Sequence, size: int) -> Work:
         start = sequence.computed

@@ -20,7 +20,7 @@ from tokenmill.exporter.verify import reference
 from tokenmill.exporter.verify.check import KL_GATES, ROWS, enforce_gate, measure, verify
 from tokenmill.exports.messages import ChildJob, Progress
 from tokenmill.memory_hints import forget_mapped_weights, return_free_memory
-from tokenmill.runtime.decoder import Decoder, Placement
+from tokenmill.runtime.decoder import Decoder, RunnerConfig
 from tokenmill.runtime.layouts import DECODERS
 from tokenmill.store.manifest import GRAPH, Manifest, PrecisionPlan, Signature, StoredFile
 
@@ -31,11 +31,11 @@ _TUNING_TARGET = 0.7 * KL_GATES["int8"]
 
 def export(job: ChildJob, report: Callable[[Progress], None]) -> None:
     """Fills the job's folder. The manifest is written last, and only after the check has passed."""
-    recipe, options = job.recipe, job.recipe.options
+    pinned, options = job.pinned, job.pinned.options
     precision, layout = options.precision, options.layout
     assert precision and layout
     report(Progress(stage="Reading the checkpoint", fraction=0.05))
-    checkpoint = open_checkpoint(recipe)
+    checkpoint = open_checkpoint(pinned)
     reach = reach_of(checkpoint.config, options.max_context)
 
     report(Progress(stage="Tracing the model", fraction=0.15))
@@ -65,9 +65,9 @@ def export(job: ChildJob, report: Callable[[Progress], None]) -> None:
     assets.write_tokenizer(checkpoint, job.folder)
     Manifest(
         created=int(time.time()),
-        identity=recipe.identity,
-        origin=recipe.origin,
-        as_published=recipe.as_published,
+        identity=pinned.identity,
+        origin=pinned.origin,
+        as_published=pinned.as_published,
         architecture=checkpoint.config.model_type,
         geometry=graphs.geometry,
         generation=assets.generation_defaults(checkpoint),
@@ -83,7 +83,7 @@ def export(job: ChildJob, report: Callable[[Progress], None]) -> None:
 def _write(
     job: ChildJob, checkpoint: Checkpoint, graphs: Graphs, plan: PrecisionPlan, inputs: Mapping[str, Tensor]
 ) -> None:
-    options = job.recipe.options
+    options = job.pinned.options
     forget_mapped_weights()
     for name, traced in graphs.files.items():
         model = traced.clone()
@@ -106,9 +106,9 @@ def _write(
 
 def _open(job: ChildJob, graphs: Graphs) -> Decoder:
     forget_mapped_weights()
-    exact = job.recipe.options.precision == "fp32"
-    placement = Placement(job.folder / GRAPH, graphs.geometry, ROWS, graphs.geometry.context, exact=exact)
-    return DECODERS[str(job.recipe.options.layout)](placement)
+    exact = job.pinned.options.precision == "fp32"
+    config = RunnerConfig(job.folder / GRAPH, graphs.geometry, ROWS, graphs.geometry.context, exact=exact)
+    return DECODERS[str(job.pinned.options.layout)](config)
 
 
 def _describe(plan: PrecisionPlan) -> str:

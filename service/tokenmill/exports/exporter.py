@@ -18,7 +18,7 @@ from tokenmill.exports.messages import ChildJob, Progress
 from tokenmill.store.folders import Store, publish, staging
 from tokenmill.store.manifest import Identity, Manifest, is_model_folder
 from tokenmill.store.options import ExportOptions, Precision
-from tokenmill.store.recipe import ExportRequest, Recipe
+from tokenmill.store.pinning import ExportRequest, PinnedExport
 from tokenmill.store.source import hub_origin, is_commit
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Exporter:
 
     def export(self, request: ExportRequest, destination: Path) -> None:
         options = request.options.resolved(self.usual_precision)
-        self._make(request, request.recipe(options), destination.resolve(), None)
+        self._make(request, request.pin(options), destination.resolve(), None)
 
     def stored(self, request: ExportRequest, store: Store, name: str | None = None) -> Path:
         """The export in the store, made if it is not there."""
@@ -51,25 +51,27 @@ class Exporter:
         known = None if name else _known(request, options, store)
         if known and is_commit(request.revision):
             return known
-        recipe = _ask_briefly(request, options) if known else request.recipe(options)
-        if recipe is None:
+        pinned = _ask_briefly(request, options) if known else request.pin(options)
+        if pinned is None:
             assert known
             return known
-        if not name and (folder := store.holding(recipe.identity)):
+        if not name and (folder := store.holding(pinned.identity)):
             return folder
-        destination = store.root / (name or store.name_for(recipe.origin, recipe.identity))
-        self._make(request, recipe, destination, store)
+        destination = store.root / (name or store.name_for(pinned.origin, pinned.identity))
+        self._make(request, pinned, destination, store)
         return destination
 
     def check(self, folder: Path, graph: str | None, against: ExportRequest) -> None:
         """Reports how a model's logits differ from its checkpoint's, and raises if that is too much."""
-        recipe = against.recipe(against.options.resolved())
-        self._run_child(ChildJob(recipe=recipe, folder=folder, threads=self.threads, check=True, graph=graph))
+        pinned = against.pin(against.options.resolved())
+        self._run_child(ChildJob(pinned=pinned, folder=folder, threads=self.threads, check=True, graph=graph))
 
-    def _make(self, request: ExportRequest, recipe: Recipe, destination: Path, store: Store | None) -> None:
-        identity = recipe.identity
+    def _make(
+        self, request: ExportRequest, pinned: PinnedExport, destination: Path, store: Store | None
+    ) -> None:
+        identity = pinned.identity
         # In a store, the lock is the identity's, so that one export under two names is still made once.
-        lock = store.root / store.name_for(recipe.origin, identity) if store else destination
+        lock = store.root / store.name_for(pinned.origin, identity) if store else destination
         with _writing(destination):
             if _already_holds(destination, identity):
                 return
@@ -79,12 +81,12 @@ class Exporter:
                 if twin := store and store.holding(identity):
                     shutil.copytree(twin, folder, copy_function=os.link, dirs_exist_ok=True)
                 else:
-                    recipe.check_room(folder)
+                    pinned.check_room(folder)
                     job = ChildJob(
-                        recipe=recipe, folder=folder, threads=self.threads, background=self.background
+                        pinned=pinned, folder=folder, threads=self.threads, background=self.background
                     )
                     self._run_child(job)
-                    if recipe.origin.revision is None and request.recipe(recipe.options).identity != identity:
+                    if pinned.origin.revision is None and request.pin(pinned.options).identity != identity:
                         raise ExportError(f"{request.model} changed during the export. Run it again.")
                 self._stop_if_cancelled()
                 publish(folder, destination)
@@ -144,21 +146,21 @@ def _known(request: ExportRequest, options: ExportOptions, store: Store) -> Path
     return store.newest(hub_origin(request.model, request.revision), options)
 
 
-def _ask_briefly(request: ExportRequest, options: ExportOptions) -> Recipe | None:
+def _ask_briefly(request: ExportRequest, options: ExportOptions) -> PinnedExport | None:
     """On a thread that can be left behind, because no timeout covers a name lookup that hangs."""
-    answer: Future[Recipe] = Future()
+    answer: Future[PinnedExport] = Future()
 
     def ask() -> None:
         try:
-            answer.set_result(request.recipe(options))
+            answer.set_result(request.pin(options))
         except Exception as error:
             answer.set_exception(error)
 
     threading.Thread(target=ask, daemon=True).start()
     try:
-        recipe = answer.result(_HUB_PATIENCE)
-        if recipe.checkpoint.folder is None:  # And not the local cache's copy, which may be older.
-            return recipe
+        pinned = answer.result(_HUB_PATIENCE)
+        if pinned.checkpoint.folder is None:  # And not the local cache's copy, which may be older.
+            return pinned
     except (CheckpointError, TimeoutError):
         pass
     log.info("Hugging Face did not answer about %s, so the stored export is used.", request.model)

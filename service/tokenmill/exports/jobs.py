@@ -20,7 +20,7 @@ from tokenmill.exports.messages import Progress
 from tokenmill.store.folders import Store
 from tokenmill.store.manifest import Manifest, Verification
 from tokenmill.store.options import ExportOptions, Precision, Record
-from tokenmill.store.recipe import ExportRequest
+from tokenmill.store.pinning import ExportRequest
 from tokenmill.store.source import without_token
 
 log = logging.getLogger(__name__)

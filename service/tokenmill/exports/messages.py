@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from tokenmill.store.options import Record
-from tokenmill.store.recipe import Recipe
+from tokenmill.store.pinning import PinnedExport
 
 
 class ChildJob(Record):
     """Sent to the child, as the first line of its input."""
 
-    recipe: Recipe
+    pinned: PinnedExport
     folder: Path  # An empty staging folder to fill or, with `check`, the model to check.
     threads: int
     background: bool = False

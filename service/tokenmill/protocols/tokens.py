@@ -7,7 +7,7 @@ from tokenmill.json_types import Json
 from tokenmill.protocols.chat import Conversation, Message
 from tokenmill.protocols.completions import Ids
 from tokenmill.protocols.fields import Strict, example
-from tokenmill.serving.prompts import PromptReader
+from tokenmill.serving.prompts import PromptEncoder
 
 
 class TokenizeBody(Conversation):
@@ -19,12 +19,14 @@ class TokenizeBody(Conversation):
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
-    def answer(self, reader: PromptReader) -> Json:
+    def answer(self, encoder: PromptEncoder) -> Json:
         if (self.prompt is None) != bool(self.messages):
             raise InvalidRequestError("prompt", "give either this or messages.")
-        tokens = reader.tokenize(self.chat() if self.prompt is None else self.prompt, self.add_special_tokens)
-        names = [reader.tokenizer.name_of(token) for token in tokens] if self.return_token_strs else None
-        return {"count": len(tokens), "max_model_len": reader.context, "tokens": tokens, "token_strs": names}
+        tokens = encoder.tokenize(
+            self.chat() if self.prompt is None else self.prompt, self.add_special_tokens
+        )
+        names = [encoder.tokenizer.name_of(token) for token in tokens] if self.return_token_strs else None
+        return {"count": len(tokens), "max_model_len": encoder.context, "tokens": tokens, "token_strs": names}
 
 
 class DetokenizeBody(Strict):
@@ -33,5 +35,5 @@ class DetokenizeBody(Strict):
     model: str | None = None
     tokens: Ids
 
-    def answer(self, reader: PromptReader) -> Json:
-        return {"prompt": reader.tokenizer.decode(reader.known("tokens", self.tokens))}
+    def answer(self, encoder: PromptEncoder) -> Json:
+        return {"prompt": encoder.tokenizer.decode(encoder.known("tokens", self.tokens))}

@@ -9,23 +9,23 @@ from numpy.typing import NDArray
 
 from tokenmill.errors import ModelFolderError, TokenmillError
 from tokenmill.runtime.cache import CacheMemory, HostCache
-from tokenmill.runtime.decoder import Placement
+from tokenmill.runtime.decoder import RunnerConfig
 from tokenmill.runtime.session import INSTALL_CUDA
 from tokenmill.store.manifest import Geometry
 
 _USUAL_SHARE = 0.6  # Of the memory that the weights leave. Activations and other models need the rest.
 
 
-def open_cache(placement: Placement, capacity: int, least_capacity: int) -> CacheMemory:
+def open_cache(config: RunnerConfig, capacity: int, least_capacity: int) -> CacheMemory:
     """On a GPU it may have fewer rows than were asked for or, if not even one fits, shorter ones."""
-    geometry = placement.geometry
-    if placement.provider == "cpu":
-        return HostCache(geometry, placement.rows, capacity)
-    tokens = (placement.device_bytes or int(free_device_bytes() * _USUAL_SHARE)) // geometry.token_bytes
+    geometry = config.geometry
+    if config.provider == "cpu":
+        return HostCache(geometry, config.rows, capacity)
+    tokens = (config.device_bytes or int(free_device_bytes() * _USUAL_SHARE)) // geometry.token_bytes
     if tokens < least_capacity:
         raise ModelFolderError(f"The GPU has room for a cache of only {tokens} tokens. See --kv-cache-mb.")
     capacity = min(capacity, tokens)
-    return DeviceCache(geometry, min(placement.rows, tokens // capacity), capacity)
+    return DeviceCache(geometry, min(config.rows, tokens // capacity), capacity)
 
 
 def free_device_bytes() -> int:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.runtime.session import Provider
-from tokenmill.store.card import Card
 from tokenmill.store.manifest import Geometry
+from tokenmill.store.spec import ModelSpec
 
 Logits = NDArray[np.float32]
 
@@ -29,7 +29,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Placement:
+class RunnerConfig:
     """What a Decoder is opened with. Its limits may turn out tighter."""
 
     graph: Path
@@ -43,22 +43,24 @@ class Placement:
 
     @staticmethod
     def of(
-        card: Card, rows: int, context: int, provider: Provider = "cpu", device_bytes: int | None = None
-    ) -> "Placement":
-        repeatable = provider == "cpu" and bool(card.verification and card.verification.repeatable)
-        context, exact = min(context, card.geometry.context), card.precision == "fp32"
-        return Placement(card.graph, card.geometry, rows, context, provider, device_bytes, repeatable, exact)
+        spec: ModelSpec, rows: int, context: int, provider: Provider = "cpu", device_bytes: int | None = None
+    ) -> "RunnerConfig":
+        repeatable = provider == "cpu" and bool(spec.verification and spec.verification.repeatable)
+        context, exact = min(context, spec.geometry.context), spec.precision == "fp32"
+        return RunnerConfig(
+            spec.graph, spec.geometry, rows, context, provider, device_bytes, repeatable, exact
+        )
 
 
 @dataclass(frozen=True)
 class Limits:
     rows: int
     context: int  # The most tokens in one row.
-    span: int  # The most tokens in a step's longest span.
-    side_span: int  # The most tokens in each of its other spans.
+    max_prefill_span: int  # The most tokens in a step's longest span.
+    max_decode_span: int  # The most tokens in each of its other spans.
     token_bytes: int  # Cache memory per token.
     row_slack: int  # Tokens' worth of memory that a row in use takes beyond its length.
-    padded: bool = False  # Whether every short span costs `side_span` tokens, so that guesses are free.
+    padded: bool = False  # Whether every short span costs `max_decode_span` tokens, so that guesses are free.
     repeatable: bool = False  # Whether logits are the same bits under any schedule.
 
     def row_bytes(self, length: int) -> int:

@@ -2,15 +2,15 @@
 
 from tokenmill.engine.grammars.grammar import Constraint, Grammar, json_rule
 from tokenmill.errors import InvalidRequestError
-from tokenmill.serving.prompts import PromptReader
+from tokenmill.serving.prompts import PromptEncoder
 from tokenmill.serving.request import MOST_CALLS, Request, ToolChoice
 from tokenmill.text.forced_calls import call_grammar
 from tokenmill.text.template import Chat
 
 
-def grammar_of(request: Request, reader: PromptReader) -> Grammar | None:
+def grammar_of(request: Request, encoder: PromptEncoder) -> Grammar | None:
     constraint = _constraint(request)
-    return Grammar.compile(constraint, reader.tokenizer.byte_level) if constraint else None
+    return Grammar.compile(constraint, encoder.tokenizer.byte_level) if constraint else None
 
 
 def _constraint(request: Request) -> Constraint | None:

@@ -10,14 +10,14 @@ from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.worker import Worker
 from tokenmill.errors import ModelFolderError
 from tokenmill.memory_hints import return_free_memory
-from tokenmill.runtime.decoder import Decoder, Limits, Placement
+from tokenmill.runtime.decoder import Decoder, Limits, RunnerConfig
 from tokenmill.runtime.layouts import DECODERS
 from tokenmill.runtime.session import Provider
 from tokenmill.serving.planning import Planner
-from tokenmill.serving.prompts import PromptReader
+from tokenmill.serving.prompts import PromptEncoder
 from tokenmill.serving.settings import Settings
-from tokenmill.store.card import Card
 from tokenmill.store.manifest import TOKENIZER
+from tokenmill.store.spec import ModelSpec
 from tokenmill.text.template import ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -27,24 +27,24 @@ log = logging.getLogger(__name__)
 class Model:
     def __init__(
         self,
-        card: Card,
+        spec: ModelSpec,
         names: tuple[str, ...],
         settings: Settings,
         provider: Provider,
         budget: CacheBudget,
-        draft: Card | None,
+        draft: ModelSpec | None,
     ) -> None:
-        self.card, self.names, self.name = card, names, names[0]
+        self.spec, self.names, self.name = spec, names, names[0]
         self.settings, self._provider = settings, provider
         self.requests = 0  # In flight. Counted on the event loop.
-        if (asked := settings.max_context or 0) > card.geometry.context:
+        if (asked := settings.max_context or 0) > spec.geometry.context:
             raise ModelFolderError(
-                f"--max-context is {asked}, but the model's is {card.geometry.context} tokens."
+                f"--max-context is {asked}, but the model's is {spec.geometry.context} tokens."
             )
 
         with ThreadPoolExecutor(1) as beside:  # ONNX Runtime loads without the GIL.
-            tokenizer, template = beside.submit(_tokenizer_of, card), beside.submit(_template_of, card)
-            decoder = self._open(card, asked or card.geometry.context, settings.max_batch)
+            tokenizer, template = beside.submit(_tokenizer_of, spec), beside.submit(_template_of, spec)
+            decoder = self._open(spec, asked or spec.geometry.context, settings.max_batch)
         self.tokenizer = tokenizer.result()
         drafter = self._drafter(decoder, draft) if draft else None
         decoder = drafter or decoder
@@ -54,8 +54,10 @@ class Model:
         scheduler = Scheduler(self.limits, Rows(decoder, budget, keep=settings.prefix_cache))
         self.worker = Worker(decoder, scheduler, Speculator(self.limits, settings.speculation, drafter))
 
-        self.reader = PromptReader(self.tokenizer, template.result(), self.context, card.geometry.vocabulary)
-        self.planner = Planner(self.reader, card.generation)
+        self.encoder = PromptEncoder(
+            self.tokenizer, template.result(), self.context, spec.geometry.vocabulary
+        )
+        self.planner = Planner(self.encoder, spec.generation)
 
     @property
     def full(self) -> bool:
@@ -66,33 +68,33 @@ class Model:
         del self.worker
         return_free_memory()
 
-    def _open(self, card: Card, context: int, rows: int) -> Decoder:
+    def _open(self, spec: ModelSpec, context: int, rows: int) -> Decoder:
         device_bytes = self.settings.kv_cache_mb and self.settings.kv_cache_mb << 20
-        return DECODERS[card.layout](Placement.of(card, rows, context, self._provider, device_bytes))
+        return DECODERS[spec.layout](RunnerConfig.of(spec, rows, context, self._provider, device_bytes))
 
-    def _drafter(self, target: Decoder, card: Card) -> DraftModel:
-        if not self.tokenizer.same_vocabulary(_tokenizer_of(card)):
+    def _drafter(self, target: Decoder, spec: ModelSpec) -> DraftModel:
+        if not self.tokenizer.same_vocabulary(_tokenizer_of(spec)):
             raise ModelFolderError(
-                f"{card.folder.name} cannot draft for {self.name}: their tokenizers differ."
+                f"{spec.folder.name} cannot draft for {self.name}: their tokenizers differ."
             )
-        if card.layout != "packed" or not self.settings.speculation:
+        if spec.layout != "packed" or not self.settings.speculation:
             raise ModelFolderError("A draft model needs the default layout, and speculation to be on.")
-        draft = self._open(card, target.limits.context, target.limits.rows)
+        draft = self._open(spec, target.limits.context, target.limits.rows)
         if draft.limits.rows < target.limits.rows:
             raise ModelFolderError("The draft model's cache does not fit the device. Lower --max-batch.")
-        vocabulary = min(self.tokenizer.size, self.card.geometry.vocabulary)
-        return DraftModel(target, draft, card.size / self.card.size, vocabulary)
+        vocabulary = min(self.tokenizer.size, self.spec.geometry.vocabulary)
+        return DraftModel(target, draft, spec.size / self.spec.size, vocabulary)
 
 
-def _tokenizer_of(card: Card) -> Tokenizer:
-    if not (card.folder / TOKENIZER).is_file():
-        raise ModelFolderError(f"{card.folder} has no tokenizer. To serve it, export it with --tokenizer.")
-    return Tokenizer(card.folder / TOKENIZER, card.generation.stop_token_ids)
+def _tokenizer_of(spec: ModelSpec) -> Tokenizer:
+    if not (spec.folder / TOKENIZER).is_file():
+        raise ModelFolderError(f"{spec.folder} has no tokenizer. To serve it, export it with --tokenizer.")
+    return Tokenizer(spec.folder / TOKENIZER, spec.generation.stop_token_ids)
 
 
-def _template_of(card: Card) -> ChatTemplate | None:
-    source = card.chat_template
-    return ChatTemplate(source, card.special_tokens, card.response_template) if source else None
+def _template_of(spec: ModelSpec) -> ChatTemplate | None:
+    source = spec.chat_template
+    return ChatTemplate(source, spec.special_tokens, spec.response_template) if source else None
 
 
 def _fit_context(limits: Limits, budget: CacheBudget, insist: bool) -> int:

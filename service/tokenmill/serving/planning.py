@@ -9,7 +9,7 @@ from tokenmill.engine.generation import Reporting, Stopping, Task
 from tokenmill.engine.sampling.sampler import Sampling
 from tokenmill.errors import InvalidRequestError
 from tokenmill.serving.constraints import grammar_of, most_calls
-from tokenmill.serving.prompts import PromptReader
+from tokenmill.serving.prompts import PromptEncoder
 from tokenmill.serving.request import MOST_CHOICES, Options, Prompt, Request
 from tokenmill.store.manifest import GenerationDefaults
 from tokenmill.text.forced_calls import ForcedCallParser
@@ -41,7 +41,7 @@ class _Reading:
 
 @dataclass(frozen=True)
 class Planner:
-    reader: PromptReader
+    encoder: PromptEncoder
     defaults: GenerationDefaults
 
     def plan(self, request: Request) -> Plan:
@@ -53,10 +53,10 @@ class Planner:
             raise InvalidRequestError(field, error.problem) from None
 
     def _plan(self, request: Request) -> Plan:
-        options, n, tokenizer = request.options, request.options.n or 1, self.reader.tokenizer
+        options, n, tokenizer = request.options, request.options.n or 1, self.encoder.tokenizer
         if not 0 < (choices := len(request.prompts) * n) <= MOST_CHOICES:
             raise InvalidRequestError("prompt", f"asks for {choices} choices, not 1 to {MOST_CHOICES}.")
-        grammar = grammar_of(request, self.reader)
+        grammar = grammar_of(request, self.encoder)
         if request.logprobs is not None:
             tokenizer.byte_level  # noqa: B018 - Built here, and not on the event loop.
         sampling, tasks = self._sampling(options), []
@@ -65,7 +65,7 @@ class Planner:
             is_chat = isinstance(prompt, Chat)
             special = not is_chat if request.add_special_tokens is None else request.add_special_tokens
             field = "messages" if is_chat else "prompt"
-            tokens = self.reader.fit(field, reading.prompt, special, request.keep_last_tokens)
+            tokens = self.encoder.fit(field, reading.prompt, special, request.keep_last_tokens)
             shown = frozenset(tokenizer.special) if options.skip_special_tokens is False else reading.marks
             reporting = Reporting(request.logprobs, request.score_prompt, shown)
             stopping = self._stopping(request, field, len(tokens))
@@ -77,7 +77,7 @@ class Planner:
     def _reading(self, prompt: Prompt, request: Request, constrained: bool) -> _Reading:
         if not isinstance(prompt, Chat):
             return _Reading(prompt)
-        choice, template = request.tool_choice, self.reader.template
+        choice, template = request.tool_choice, self.encoder.template
         tools = prompt.tools if choice.mode != "none" else []
         text = template.render(replace(prompt, tools=tools))
         if constrained:  # The grammar binds from the first token, so it leaves no room for reasoning.
@@ -85,11 +85,11 @@ class Planner:
             return _Reading(text, ForcedCallParser if choice.mode == "required" else PlainParser)
         if not (format := template.reply_format(text, with_calls=bool(tools))):
             return _Reading(text)
-        marks = frozenset(id for id, mark in self.reader.tokenizer.special.items() if format.mentions(mark))
+        marks = frozenset(id for id, mark in self.encoder.tokenizer.special.items() if format.mentions(mark))
         return _Reading(text, partial(MarkedParser, format, tools, most_calls(choice)), marks)
 
     def _stopping(self, request: Request, prompt_field: str, prompt_tokens: int) -> Stopping:
-        options, context = request.options, self.reader.context
+        options, context = request.options, self.encoder.context
         room, asked, least = context - prompt_tokens, options.max_tokens, options.min_tokens or 0
         if asked is None and not room:
             raise InvalidRequestError(prompt_field, f"fills the model's context of {context} tokens.")
@@ -103,11 +103,11 @@ class Planner:
         if least > most:
             raise InvalidRequestError("min_tokens", f"is {least}, but the reply is limited to {most} tokens.")
         ends = [] if options.ignore_eos else self.defaults.stop_token_ids
-        tokens = frozenset(ends + self.reader.known("stop_token_ids", options.stop_token_ids or []))
+        tokens = frozenset(ends + self.encoder.known("stop_token_ids", options.stop_token_ids or []))
         return Stopping(most, least, tokens, tuple(options.stop or ()))
 
     def _sampling(self, options: Options) -> Sampling:
-        self.reader.known("logit_bias", list(options.logit_bias or ()))
+        self.encoder.known("logit_bias", list(options.logit_bias or ()))
         names = {field.name for field in fields(Sampling)}
         defaults = {"seed": secrets.randbits(64), **self.defaults.model_dump(include=names)}
         return Sampling(**defaults | options.model_dump(include=names, exclude_none=True))

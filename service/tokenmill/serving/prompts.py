@@ -11,7 +11,7 @@ LONGEST_UNBOUNDED_TEXT = 2**20  # Characters, where the context does not bound a
 
 
 @dataclass(frozen=True)
-class PromptReader:
+class PromptEncoder:
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
     context: int

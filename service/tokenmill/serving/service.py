@@ -32,9 +32,9 @@ from tokenmill.serving.model import Model
 from tokenmill.serving.request import Request
 from tokenmill.serving.settings import Settings
 from tokenmill.serving.stream import Stream, Switchboard
-from tokenmill.store.card import Card, own_card
 from tokenmill.store.folders import Store
-from tokenmill.store.recipe import ExportRequest
+from tokenmill.store.pinning import ExportRequest
+from tokenmill.store.spec import ModelSpec, own_spec
 
 T = TypeVar("T")
 
@@ -86,17 +86,17 @@ class Service:
     ) -> Model:
         """Exports the model and its draft first, if they are checkpoints that the store does not hold."""
         exporter = self.exporter(report)
-        card = locate(request, store, exporter, graph)
-        draft_card = locate(ExportRequest(draft), store, exporter) if draft else None
-        return self._load(card, names or (request.model,), draft_card)
+        spec = locate(request, store, exporter, graph)
+        draft_spec = locate(ExportRequest(draft), store, exporter) if draft else None
+        return self._load(spec, names or (request.model,), draft_spec)
 
     def load_once(self, folder: Path) -> None:
         """Serves a folder of the store under its name there."""
         with self._changing:
-            if model := next((model for model in self.models if model.card.folder.samefile(folder)), None):
+            if model := next((model for model in self.models if model.spec.folder.samefile(folder)), None):
                 model.names = tuple(dict.fromkeys([*model.names, folder.name]))
             else:
-                self._load(own_card(folder), (folder.name,))
+                self._load(own_spec(folder), (folder.name,))
 
     async def unload(self, name: str) -> None:
         """Takes no new requests for the model, and returns once the running ones have finished."""
@@ -110,7 +110,7 @@ class Service:
     def delete(self, store: Store, name: str) -> None:
         with self._changing:
             folder = store.get(name)
-            if any(model.card.folder.samefile(folder) for model in self.models + self._leaving):
+            if any(model.spec.folder.samefile(folder) for model in self.models + self._leaving):
                 raise ConflictError(f"{name} is being served. Unload it first.")
             try:
                 store.delete(name)
@@ -168,11 +168,11 @@ class Service:
     async def off_loop(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._preparers.submit(work))
 
-    def _load(self, card: Card, names: tuple[str, ...], draft: Card | None = None) -> Model:
+    def _load(self, spec: ModelSpec, names: tuple[str, ...], draft: ModelSpec | None = None) -> Model:
         with self._changing:
             if taken := [name for model in self.models for name in model.names if name in names]:
                 raise ConflictError(f"A model named {taken[0]!r} is already being served.")
-            model = Model(card, names, self.settings, self.provider, self.budget, draft)
+            model = Model(spec, names, self.settings, self.provider, self.budget, draft)
             self._engine.attach(model.worker)
             self.models = [*self.models, model]
         return_free_memory()

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tokenmill.errors import ModelFolderError
 from tokenmill.json_types import Json
-from tokenmill.store.card import Card
 from tokenmill.store.manifest import CHAT_TEMPLATE, TOKENIZER, GenerationDefaults, Geometry
 from tokenmill.store.options import Precision
+from tokenmill.store.spec import ModelSpec
 
 _BY_BITS: dict[int, Precision] = {4: "int4", 8: "int8", 16: "fp16", 32: "fp32"}
 
@@ -18,7 +18,7 @@ def is_foreign_folder(folder: Path) -> bool:
     return bool(_graphs(folder)) and not any(folder.glob("model*.safetensors"))
 
 
-def foreign_card(folder: Path, graph: str | None) -> Card:
+def foreign_spec(folder: Path, graph: str | None) -> ModelSpec:
     path = _pick(folder, graph)
     if not (folder / TOKENIZER).is_file():
         raise ModelFolderError(f"{folder} has no {TOKENIZER}. Save the model's tokenizer there.")
@@ -29,7 +29,7 @@ def foreign_card(folder: Path, graph: str | None) -> Card:
     special = {name: token for name, token in tokenizer.items() if name.endswith("_token")}
     special = {name: t["content"] if isinstance(t, dict) else t for name, t in special.items()}
     special = {name: token for name, token in special.items() if isinstance(token, str)}
-    return Card(
+    return ModelSpec(
         folder=folder,
         graph=path,
         layout="foreign",

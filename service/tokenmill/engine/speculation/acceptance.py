@@ -5,7 +5,7 @@ from collections.abc import Sequence
 _LEARNING_RATE = 0.15
 
 
-class Odds:
+class AcceptanceRate:
     def __init__(self, prior: Sequence[float]) -> None:
         """One chance for each level of strength. The last also stands for all higher levels."""
         self._chances = list(prior)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from tokenmill.engine.sampling.logprobs import Distribution
 from tokenmill.engine.sampling.sampler import best_of
 from tokenmill.engine.sequence import Sequence, common_length
-from tokenmill.engine.speculation.acceptance import Odds
+from tokenmill.engine.speculation.acceptance import AcceptanceRate
 from tokenmill.runtime.decoder import Decoder, Limits, Logits, Span
 
 # The chance that a guess is right, by the fifth of [0, 1] that the draft model's own confidence is in.
@@ -16,7 +16,7 @@ _CATCH_UP_CHUNK = 128
 
 
 def paired_limits(target: Limits, draft: Limits) -> Limits:
-    slack = max(target.row_slack, draft.row_slack + target.side_span)
+    slack = max(target.row_slack, draft.row_slack + target.max_decode_span)
     return replace(target, token_bytes=target.token_bytes + draft.token_bytes, row_slack=slack)
 
 
@@ -25,7 +25,7 @@ class _Row:
     tokens: list[int] = field(default_factory=list)  # What the draft's cache holds.
     scope: Hashable = None
     sequence: int = -1
-    odds: Odds = field(default_factory=lambda: Odds(_PRIOR))
+    odds: AcceptanceRate = field(default_factory=lambda: AcceptanceRate(_PRIOR))
     hit_rate: float = 0.7
     guessed: list[tuple[int, int, int]] = field(default_factory=list)  # Position, token and level.
 
@@ -80,9 +80,9 @@ class DraftModel:
             sequence
             for sequence in sequences
             if self._rows[sequence.row].hit_rate > worth_a_step
-            and len(sequence.tokens) + self.limits.side_span < limits.context
+            and len(sequence.tokens) + self.limits.max_decode_span < limits.context
         ]
-        behind = [s for s in worthy if len(s.tokens) - len(self._rows[s.row].tokens) > limits.side_span]
+        behind = [s for s in worthy if len(s.tokens) - len(self._rows[s.row].tokens) > limits.max_decode_span]
         for sequence in behind[:1]:
             end = min(len(self._rows[sequence.row].tokens) + _CATCH_UP_CHUNK, len(sequence.tokens) - 1)
             self._draft.run([self._feed(sequence, sequence.tokens[:end], 0)])

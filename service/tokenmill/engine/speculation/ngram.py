@@ -1,6 +1,6 @@
 """Guesses that a text goes on as it did the last time that it ended this way."""
 
-from tokenmill.engine.speculation.acceptance import Odds
+from tokenmill.engine.speculation.acceptance import AcceptanceRate
 
 # The chance that a guess is right, by the number of tokens that match before it.
 _PRIOR = (0.0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85)
@@ -8,12 +8,12 @@ _LONGEST_SEARCH = 8
 _TRUSTED_MATCH = 3  # A shorter match is searched again at each token, in case there is a longer one.
 
 
-class Lookup:
+class NgramProposer:
     """Scores itself on every token, guessed or not, so a request that never repeats costs nothing."""
 
     def __init__(self, prompt: list[int]) -> None:
         self._text = "".join(map(chr, prompt))  # As a string, for `rfind`.
-        self._odds = Odds(_PRIOR)
+        self._odds = AcceptanceRate(_PRIOR)
         self._source = self._matched = 0  # The `matched` tokens before `source` are also the last ones.
         self._search()
 

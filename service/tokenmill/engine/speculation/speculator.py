@@ -7,7 +7,7 @@ from tokenmill.engine.costs import break_even_chance
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.draft_model import DraftModel
-from tokenmill.engine.speculation.ngram import Lookup
+from tokenmill.engine.speculation.ngram import NgramProposer
 from tokenmill.runtime.decoder import Limits
 
 log = logging.getLogger(__name__)
@@ -19,13 +19,13 @@ _PADDED_TOKENS = 96
 class Speculator:
     def __init__(self, limits: Limits, lookup: bool = True, draft: DraftModel | None = None) -> None:
         self._limits, self._use_lookup, self._draft = limits, lookup, draft
-        self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
+        self._lookups: WeakKeyDictionary[Sequence, NgramProposer] = WeakKeyDictionary()
 
     def guess(self, decoding: list[Generation], step_tokens: int) -> dict[Sequence, list[int]]:
         """Guesses for as long as a guess is likely to save more than it costs."""
         depth = sum(generation.sequence.computed for generation in decoding) // max(len(decoding), 1)
         threshold = 0 if self._limits.padded else break_even_chance(depth, step_tokens)
-        longest = min(self._limits.side_span, max(4, _PADDED_TOKENS // max(len(decoding), 1)))
+        longest = min(self._limits.max_decode_span, max(4, _PADDED_TOKENS // max(len(decoding), 1)))
         guesses: dict[Sequence, list[int]] = {}
         unanswered: dict[Sequence, int] = {}
         for generation in decoding:
@@ -49,5 +49,5 @@ class Speculator:
         if not self._use_lookup:
             return []
         if sequence not in self._lookups:
-            self._lookups[sequence] = Lookup(sequence.tokens)
+            self._lookups[sequence] = NgramProposer(sequence.tokens)
         return self._lookups[sequence].guess(sequence.tokens, most, threshold)

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from tokenmill.errors import CheckpointError
 from tokenmill.exporter.load.config import decoder_config
 from tokenmill.exporter.trace.experts import expert_weights
-from tokenmill.store.recipe import Recipe
+from tokenmill.store.pinning import PinnedExport
 
 _PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager", "trust_remote_code": False}
 
@@ -48,15 +48,15 @@ class Checkpoint:
         return {name: part.module for name, part in self.projections.items() if part.module}
 
 
-def open_checkpoint(recipe: Recipe) -> Checkpoint:
-    source, options = recipe.checkpoint, recipe.options
+def open_checkpoint(pinned: PinnedExport) -> Checkpoint:
+    source, options = pinned.checkpoint, pinned.options
     config = decoder_config(source.fetch("config.json"), options.config_overrides)  # Before the big download.
-    tokenizer = _tokenizer(recipe)
+    tokenizer = _tokenizer(pinned)
     if options.random_weights:
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **_PLAIN)
     else:
-        model = _with_weights(config, source.fetch(), recipe.adapter.fetch() if recipe.adapter else None)
+        model = _with_weights(config, source.fetch(), pinned.adapter.fetch() if pinned.adapter else None)
     model.eval().requires_grad_(False)
     projections = _projections(model)
     _upcast_on_use(model)
@@ -105,14 +105,14 @@ def _stored_dtype(folder: Path) -> torch.dtype:
     return narrow.get(floats, torch.float32)
 
 
-def _tokenizer(recipe: Recipe) -> Any:
-    if recipe.tokenizer is None:
+def _tokenizer(pinned: PinnedExport) -> Any:
+    if pinned.tokenizer is None:
         return None
-    tokenizer = AutoTokenizer.from_pretrained(recipe.tokenizer.fetch(), trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(pinned.tokenizer.fetch(), trust_remote_code=False)
     # Without the files that it wants, transformers builds an empty tokenizer and says nothing.
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise CheckpointError("The checkpoint has no usable tokenizer. Name one with --tokenizer.")
-    tokenizer.chat_template = recipe.chat_template or tokenizer.chat_template
+    tokenizer.chat_template = pinned.chat_template or tokenizer.chat_template
     return tokenizer
 
 

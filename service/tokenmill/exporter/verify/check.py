@@ -116,13 +116,13 @@ def _schedule(limits: Limits, group: list[Passage]) -> Iterator[_Step]:
 
     for row, passage in enumerate(group):
         prompt = max(1, len(passage.tokens) - 48 - row)
-        for size in _cut(prompt, [min(size, limits.span) for size in (131, 64, 203)]):
+        for size in _cut(prompt, [min(size, limits.max_prefill_span) for size in (131, 64, 203)]):
             yield step("chunked prefill" if done[row] else "prefill", {row: size})
         for _ in range(min(4, len(passage.tokens) - done[row])):
             yield step("decode", {row: 1})
 
-    sizes = cycle(min(size, limits.side_span) for size in (1, 3, 1, 8, 2))
-    longest = min(limits.side_span + 7, limits.span)
+    sizes = cycle(min(size, limits.max_decode_span) for size in (1, 3, 1, 8, 2))
+    longest = min(limits.max_decode_span + 7, limits.max_prefill_span)
     while rows := [row for row, passage in enumerate(group) if done[row] < len(passage.tokens)]:
         yield step("ragged batch", {row: longest if row == rows[-1] else next(sizes) for row in rows})
 
@@ -133,7 +133,9 @@ def _is_repeatable(decoder: Decoder, tokens: list[int]) -> bool:
     digests = []
     for row, pattern in enumerate([[256], [1, 129, 2, 5, 1, 16, 97, 1, 1, 33]]):
         digest, done = hashlib.sha256(), 0
-        for index, size in enumerate(_cut(len(tokens), [min(size, limits.span) for size in pattern])):
+        for index, size in enumerate(
+            _cut(len(tokens), [min(size, limits.max_prefill_span) for size in pattern])
+        ):
             neighbour = [Span(ROWS - 1, index // 3, tokens[:1], 0)] if row and index % 3 == 0 else []
             digest.update(decoder.run([*neighbour, Span(row, done, tokens[done : done + size], size)]).data)
             done += size

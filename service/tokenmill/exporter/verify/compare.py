@@ -11,33 +11,33 @@ from tokenmill.exporter.load.context import reach_of
 from tokenmill.exporter.verify import reference
 from tokenmill.exporter.verify.check import ROWS, enforce_gate, verify
 from tokenmill.exports.messages import ChildJob, Progress
-from tokenmill.runtime.decoder import GraphDecoder, Placement, Span
+from tokenmill.runtime.decoder import GraphDecoder, RunnerConfig, Span
 from tokenmill.runtime.layouts import DECODERS
-from tokenmill.store.card import own_card
-from tokenmill.store.foreign import foreign_card
+from tokenmill.store.foreign import foreign_spec
 from tokenmill.store.manifest import is_model_folder
+from tokenmill.store.spec import own_spec
 
 # The error, relative to its size, at which a layer's cache counts as wrong and not as rounded.
 _DIVERGENCE = {"fp32": 1e-4, "fp16": 0.02, "int8": 0.15, "int4": 0.6}
 
 
 def compare(job: ChildJob, report: Callable[[Progress], None]) -> None:
-    card = own_card(job.folder) if is_model_folder(job.folder) else foreign_card(job.folder, job.graph)
+    spec = own_spec(job.folder) if is_model_folder(job.folder) else foreign_spec(job.folder, job.graph)
     report(Progress(stage="Reading the checkpoint", fraction=0.05))
-    checkpoint = open_checkpoint(job.recipe)
-    if (vocabulary := checkpoint.config.vocab_size) != card.geometry.vocabulary:
+    checkpoint = open_checkpoint(job.pinned)
+    if (vocabulary := checkpoint.config.vocab_size) != spec.geometry.vocabulary:
         raise ExportError(
-            f"The checkpoint has {vocabulary} tokens, and the graph {card.geometry.vocabulary}."
+            f"The checkpoint has {vocabulary} tokens, and the graph {spec.geometry.vocabulary}."
         )
-    reach = reach_of(checkpoint.config, card.geometry.context)
-    decoder = DECODERS[card.layout](Placement.of(card, ROWS, reach.context))
+    reach = reach_of(checkpoint.config, spec.geometry.context)
+    decoder = DECODERS[spec.layout](RunnerConfig.of(spec, ROWS, reach.context))
 
     report(Progress(stage="Checking against transformers", fraction=0.3))
     sample = reference.check_sample(checkpoint, reach)
-    verification = verify(decoder, sample, card.precision, card.layout == "packed")
-    cache = _first_divergence(checkpoint, decoder, sample[0].tokens[:48], _DIVERGENCE[card.precision])
+    verification = verify(decoder, sample, spec.precision, spec.layout == "packed")
+    cache = _first_divergence(checkpoint, decoder, sample[0].tokens[:48], _DIVERGENCE[spec.precision])
     report(Progress(stage="Done", fraction=1, report=f"{verification.table()}\n{cache}"))
-    enforce_gate(verification, card.precision)
+    enforce_gate(verification, spec.precision)
 
 
 @torch.no_grad()

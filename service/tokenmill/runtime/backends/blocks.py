@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokenmill.runtime.backends.grouping import run_in_groups
 from tokenmill.runtime.backends.in_place import InPlaceDecoder
 from tokenmill.runtime.cache import HostCache, page_tokens
-from tokenmill.runtime.decoder import Limits, Logits, Placement, Span
+from tokenmill.runtime.decoder import Limits, Logits, RunnerConfig, Span
 from tokenmill.runtime.session import open_session
 
 States = NDArray[np.float32]
@@ -18,21 +18,21 @@ _SHORT_PROMPT = 4  # Up to this many short calls are quicker than the one call a
 
 
 class BlocksDecoder(InPlaceDecoder):
-    def __init__(self, placement: Placement) -> None:
-        geometry, folder = placement.geometry, placement.graph.parent
+    def __init__(self, config: RunnerConfig) -> None:
+        geometry, folder = config.geometry, config.graph.parent
         self._embedding, self._head = (
-            open_session(folder / f"{n}.onnx", placement.provider) for n in ("embedding", "lm_head")
+            open_session(folder / f"{n}.onnx", config.provider) for n in ("embedding", "lm_head")
         )
         self._prefill, self._cached = (
             [
-                open_session(folder / f"{kind}_{layer}.onnx", placement.provider)
+                open_session(folder / f"{kind}_{layer}.onnx", config.provider)
                 for layer in range(geometry.layers)
             ]
             for kind in ("block", "block_cache")
         )
         self._length, self._width = geometry.context, self._embedding.get_inputs()[0].shape[1]
         self._vocabulary = geometry.vocabulary
-        self._cache = cache = HostCache(geometry, placement.rows, self._length)
+        self._cache = cache = HostCache(geometry, config.rows, self._length)
         self._tensors = cache.tensors
         # The engine samples from the logits, so the head's own sampling only needs valid inputs.
         self._sampling = {
@@ -40,10 +40,10 @@ class BlocksDecoder(InPlaceDecoder):
             for i in self._head.get_inputs()
         }
         self.limits = Limits(
-            rows=placement.rows,
-            context=placement.context,
-            span=self._length,
-            side_span=self._width,
+            rows=config.rows,
+            context=config.context,
+            max_prefill_span=self._length,
+            max_decode_span=self._width,
             token_bytes=geometry.token_bytes,
             row_slack=self._width + page_tokens(geometry),
             padded=True,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokenmill.errors import GenerationError
 from tokenmill.runtime.backends.graph_inputs import GraphInputs
 from tokenmill.runtime.backends.grouping import run_in_groups
-from tokenmill.runtime.decoder import Limits, Logits, Placement, Span
+from tokenmill.runtime.decoder import Limits, Logits, RunnerConfig, Span
 from tokenmill.runtime.session import open_session
 
 # Which rows may share a call: none, those of one length, or any, with the shorter pasts padded on that side.
@@ -23,24 +23,24 @@ class GrowingDecoder:
     continues_with_several = False  # Whether a call with a past may bring more than one token.
     gives_all_logits = False
 
-    def __init__(self, placement: Placement) -> None:
-        self.session = open_session(placement.graph, placement.provider)
-        self.inputs = inputs = GraphInputs(self.session, placement.geometry)
-        self._placement, self._empty = placement, inputs.empty_cache()
+    def __init__(self, config: RunnerConfig) -> None:
+        self.session = open_session(config.graph, config.provider)
+        self.inputs = inputs = GraphInputs(self.session, config.geometry)
+        self._placement, self._empty = config, inputs.empty_cache()
         self._rows: dict[int, list[np.ndarray]] = {}  # Never written to, so rows may share them.
         self._outputs = [port.name for port in (inputs.logits, *inputs.presents)]
 
     @property
     def limits(self) -> Limits:
         token_bytes = sum(empty.shape[0] * empty.shape[2] * empty.itemsize for empty in self._empty)
-        side_span = 8 if self.continues_with_several and self.gives_all_logits else 1
+        max_decode_span = 8 if self.continues_with_several and self.gives_all_logits else 1
         return Limits(
             rows=self._placement.rows,
             context=self._placement.context,
-            span=256,
-            side_span=side_span,
+            max_prefill_span=256,
+            max_decode_span=max_decode_span,
             token_bytes=3 * token_bytes,  # In a call, a row is there as itself, padded, and extended.
-            row_slack=side_span,
+            row_slack=max_decode_span,
         )
 
     def run(self, spans: Sequence[Span]) -> Logits:

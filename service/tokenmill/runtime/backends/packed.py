@@ -10,33 +10,33 @@ from tokenmill.runtime.backends.in_place import InPlaceDecoder
 from tokenmill.runtime.backends.lanes import Lane, lanes_of
 from tokenmill.runtime.cache import page_tokens, whole_pages
 from tokenmill.runtime.cuda import open_cache
-from tokenmill.runtime.decoder import Limits, Logits, Placement, Span
+from tokenmill.runtime.decoder import Limits, Logits, RunnerConfig, Span
 from tokenmill.runtime.session import open_session
 
-LONGEST_SPAN = 512
-LONGEST_SIDE_SPAN = 32
+MAX_PREFILL_SPAN = 512
+MAX_DECODE_SPAN = 32
 
 
 class PackedDecoder(InPlaceDecoder):
-    def __init__(self, placement: Placement) -> None:
-        geometry = placement.geometry
+    def __init__(self, config: RunnerConfig) -> None:
+        geometry = config.geometry
         self._lanes = prefill, decode = lanes_of(geometry)
         with on_huge_pages():
-            self._session = open_session(placement.graph, placement.provider)
+            self._session = open_session(config.graph, config.provider)
         self._binding = self._session.io_binding()
         # The operator wants room for the step's widest span after every row's last token.
-        spare = max(prefill.slots(LONGEST_SPAN), decode.slots(LONGEST_SIDE_SPAN))
-        self._cache = open_cache(placement, whole_pages(geometry, placement.context + spare), spare + 2)
+        spare = max(prefill.slots(MAX_PREFILL_SPAN), decode.slots(MAX_DECODE_SPAN))
+        self._cache = open_cache(config, whole_pages(geometry, config.context + spare), spare + 2)
         self._bound: dict[Lane, range] = {}
         self._logits = np.empty((1, geometry.vocabulary), np.float32)
         self.limits = Limits(
             rows=self._cache.rows,
-            context=min(placement.context, self._cache.shape[3] - spare),
-            span=LONGEST_SPAN,
-            side_span=LONGEST_SIDE_SPAN,
-            repeatable=placement.repeatable,
+            context=min(config.context, self._cache.shape[3] - spare),
+            max_prefill_span=MAX_PREFILL_SPAN,
+            max_decode_span=MAX_DECODE_SPAN,
+            repeatable=config.repeatable,
             token_bytes=geometry.token_bytes,
-            row_slack=decode.slots(LONGEST_SIDE_SPAN) + page_tokens(geometry),
+            row_slack=decode.slots(MAX_DECODE_SPAN) + page_tokens(geometry),
         )
 
     def run(self, spans: Sequence[Span]) -> Logits:
@@ -65,7 +65,7 @@ class PackedDecoder(InPlaceDecoder):
 
     def _route(self, spans: Sequence[Span], offsets: list[int]) -> dict[str, np.ndarray]:
         """Binds each lane to its cache rows, and gives the inputs that lead the tokens through it."""
-        long = [index for index, span in enumerate(spans) if len(span.tokens) > self.limits.side_span]
+        long = [index for index, span in enumerate(spans) if len(span.tokens) > self.limits.max_decode_span]
         short = [index for index in range(len(spans)) if index not in long]
         inputs: dict[str, np.ndarray] = {}
         returns = np.empty((offsets[-1], self._lanes[0].heads), np.int64)

@@ -7,7 +7,7 @@ import numpy as np
 from tokenmill.errors import ModelFolderError
 from tokenmill.runtime.backends.growing import Batching, GrowingDecoder
 from tokenmill.runtime.backends.shared_buffer import SharedBufferDecoder
-from tokenmill.runtime.decoder import Decoder, GraphDecoder, Placement, Span
+from tokenmill.runtime.decoder import Decoder, GraphDecoder, RunnerConfig, Span
 
 _TEXT = [11, 7, 23, 5, 17, 3, 29, 13, 19, 2, 31, 37]
 _PROMPT = 2
@@ -15,9 +15,9 @@ _RAGGED, _EQUAL = (2, 10, 5), (5, 5, 5)
 _BATCHINGS: list[tuple[Batching, Sequence[int]]] = [("left", _RAGGED), ("right", _RAGGED), ("equal", _EQUAL)]
 
 
-def open_probed(placement: Placement) -> GraphDecoder:
-    decoder = GrowingDecoder(placement)
-    probe = _Probe(decoder, placement.exact)
+def open_probed(config: RunnerConfig) -> GraphDecoder:
+    decoder = GrowingDecoder(config)
+    probe = _Probe(decoder, config.exact)
     decoder.continues_with_several = True
     decoder.continues_with_several = probe.agrees(decoder, [4], count=5)
     for decoder.batching, starts in _BATCHINGS:
@@ -27,7 +27,7 @@ def open_probed(placement: Placement) -> GraphDecoder:
         decoder.batching = "none"
     # A graph that takes right padding puts each token where its mask says, so it may write in place.
     if decoder.batching == "right" and decoder.continues_with_several and decoder.gives_all_logits:
-        shared = SharedBufferDecoder(placement, decoder)
+        shared = SharedBufferDecoder(config, decoder)
         if probe.agrees(shared, _RAGGED[: shared.limits.rows]):
             return shared
     return decoder

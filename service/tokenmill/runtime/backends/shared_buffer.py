@@ -11,27 +11,27 @@ from tokenmill.runtime.backends.growing import GrowingDecoder
 from tokenmill.runtime.backends.in_place import InPlaceDecoder
 from tokenmill.runtime.cache import page_tokens, whole_pages
 from tokenmill.runtime.cuda import open_cache
-from tokenmill.runtime.decoder import Logits, Placement, Span
+from tokenmill.runtime.decoder import Logits, RunnerConfig, Span
 
 
 class SharedBufferDecoder(InPlaceDecoder):
     batching = "in place"
 
-    def __init__(self, placement: Placement, growing: GrowingDecoder) -> None:
+    def __init__(self, config: RunnerConfig, growing: GrowingDecoder) -> None:
         self._session, self._inputs = growing.session, growing.inputs
         self._binding = self._session.io_binding()
         empty = self._inputs.empty_cache()[0]
         found = {"kv_heads": empty.shape[0], "head_size": empty.shape[2], "cache_type": empty.dtype.name}
-        geometry = placement.geometry.model_copy(update=found)
-        capacity = whole_pages(geometry, placement.context)
-        self._cache = open_cache(replace(placement, geometry=geometry), capacity, least_capacity=64)
+        geometry = config.geometry.model_copy(update=found)
+        capacity = whole_pages(geometry, config.context)
+        self._cache = open_cache(replace(config, geometry=geometry), capacity, least_capacity=64)
         self._bound = range(0)
         self.limits = replace(
             growing.limits,
             rows=self._cache.rows,
-            context=min(placement.context, self._cache.shape[3]),
+            context=min(config.context, self._cache.shape[3]),
             token_bytes=geometry.token_bytes,
-            row_slack=growing.limits.side_span + page_tokens(geometry),
+            row_slack=growing.limits.max_decode_span + page_tokens(geometry),
         )
 
     def run(self, spans: Sequence[Span]) -> Logits:

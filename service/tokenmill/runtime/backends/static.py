@@ -9,29 +9,29 @@ from tokenmill.runtime.backends.grouping import run_in_groups
 from tokenmill.runtime.backends.in_place import InPlaceDecoder
 from tokenmill.runtime.cache import page_tokens
 from tokenmill.runtime.cuda import open_cache
-from tokenmill.runtime.decoder import Limits, Logits, Placement, Span
+from tokenmill.runtime.decoder import Limits, Logits, RunnerConfig, Span
 from tokenmill.runtime.session import open_session
 from tokenmill.store.manifest import cache_names
 
-_SIDE_SPAN = 8
+_MAX_DECODE_SPAN = 8
 
 
 class StaticDecoder(InPlaceDecoder):
-    def __init__(self, placement: Placement) -> None:
-        geometry = placement.geometry
-        self._session = open_session(placement.graph, placement.provider)
+    def __init__(self, config: RunnerConfig) -> None:
+        geometry = config.geometry
+        self._session = open_session(config.graph, config.provider)
         self._binding = self._session.io_binding()
-        self._cache = cache = open_cache(placement, geometry.context, geometry.context)
+        self._cache = cache = open_cache(config, geometry.context, geometry.context)
         cache.bind(
             self._binding, cache_names("cache", geometry), cache_names("updated", geometry), range(cache.rows)
         )
         self.limits = Limits(
             rows=cache.rows,
-            context=placement.context,
-            span=256,
-            side_span=_SIDE_SPAN,
+            context=config.context,
+            max_prefill_span=256,
+            max_decode_span=_MAX_DECODE_SPAN,
             token_bytes=geometry.token_bytes,
-            row_slack=_SIDE_SPAN + page_tokens(geometry),
+            row_slack=_MAX_DECODE_SPAN + page_tokens(geometry),
         )
         self._vocabulary = geometry.vocabulary
 

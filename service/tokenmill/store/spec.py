@@ -17,7 +17,7 @@ from tokenmill.store.options import Layout, Precision
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelSpec:
     folder: Path
     graph: Path
     layout: Layout | Literal["foreign"]
@@ -33,14 +33,14 @@ class Card:
     verification: Verification | None = None
 
 
-def own_card(folder: Path) -> Card:
+def own_spec(folder: Path) -> ModelSpec:
     manifest = Manifest.read(folder)
     manifest.check_hashes(folder)
     options = manifest.identity.options
     if not (options.layout and options.precision):
         raise ModelFolderError(f"The manifest in {folder} names no layout or no precision.")
     template = (folder / CHAT_TEMPLATE).read_bytes().decode() if CHAT_TEMPLATE in manifest.files else None
-    return Card(
+    return ModelSpec(
         folder=folder,
         graph=folder / GRAPH,
         layout=options.layout,

@@ -38,7 +38,7 @@ def folder_under(root: Path | None, name: str) -> Path | None:
     return path if root and path and path.is_relative_to(root.resolve()) and path.is_dir() else None
 
 
-class Recipe(Record):
+class PinnedExport(Record):
     checkpoint: Source
     adapter: Source | None
     tokenizer: Source | None  # None for random weights, which need none.
@@ -93,7 +93,7 @@ class ExportRequest:
     chat_template: str | None = None
     find_folder: Callable[[str], Path | None] = any_folder
 
-    def recipe(self, options: ExportOptions) -> Recipe:
+    def pin(self, options: ExportOptions) -> PinnedExport:
         weights = () if options.random_weights else (*WEIGHTS, *ADAPTER)
         given = checkpoint = self._source(self.model, self.revision, (*CONFIG, *weights, *TOKENIZER))
         adapter = given if given.has(ADAPTER[0]) else None
@@ -112,7 +112,7 @@ class ExportRequest:
             raise CheckpointError(
                 f"{self.tokenizer or self.model} has no tokenizer. Name one with --tokenizer."
             )
-        return Recipe(
+        return PinnedExport(
             checkpoint=checkpoint,
             adapter=adapter,
             tokenizer=tokenizer,
