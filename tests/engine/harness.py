@@ -8,9 +8,10 @@ from tempfile import NamedTemporaryFile
 import numpy as np
 
 from tests import tiny
+from tokenmill.cache.budget import CacheBudget
 from tokenmill.engine.events import Delta
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.rows import CacheBudget, Rows
+from tokenmill.engine.rows import Rows
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.worker import Worker

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.engine.harness import Bench, FakeDecoder, alone, tokenizer
+from tokenmill.cache.budget import CacheBudget
 from tokenmill.engine.generation import Reporting, Stopping, Task
 from tokenmill.engine.grammars.grammar import Constraint, Grammar
-from tokenmill.engine.rows import CacheBudget
 from tokenmill.engine.sampling.sampler import Sampling
 from tokenmill.engine.speculation.draft_model import DraftModel
 
@@ -90,5 +90,5 @@ def test_on_the_real_graph(exported, schedules, longest):
     ]
     totals = [bench.worker.totals for bench in benches]
     assert sum(total.cached_tokens for total in totals) > 0
-    assert 0 < sum(total.accepted_tokens for total in totals) < sum(total.guessed_tokens for total in totals)
-    assert longest > 1000 or sum(bench.scheduler.pauses for bench in benches) > 0
+    assert 0 < sum(total.accepted_tokens for total in totals) < sum(total.draft_tokens for total in totals)
+    assert longest > 1000 or sum(bench.scheduler.preemptions for bench in benches) > 0

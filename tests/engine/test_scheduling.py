@@ -3,9 +3,9 @@ import pytest
 
 from tests import tiny
 from tests.engine.harness import Bench, FakeDecoder, alone
+from tokenmill.cache.budget import CacheBudget
 from tokenmill.engine.events import Failure
 from tokenmill.engine.generation import Reporting, Stopping, Task
-from tokenmill.engine.rows import CacheBudget
 from tokenmill.engine.sampling.sampler import Sampling
 from tokenmill.engine.speculation.draft_model import DraftModel
 
@@ -99,7 +99,7 @@ def test_a_perfect_draft_model_saves_most_steps():
 def test_text_that_never_repeats_gets_next_to_no_guesses():
     bench = Bench(FakeDecoder())
     bench.run(Task(STEM, Sampling(temperature=5), Stopping(290)))
-    assert bench.worker.totals.guessed_tokens < 10
+    assert bench.worker.totals.draft_tokens < 10
 
 
 def test_a_failed_step_fails_its_requests_and_the_next_one_is_served():

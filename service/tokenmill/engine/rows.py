@@ -1,9 +1,10 @@
 """Who holds which cache row, which prefixes the rows can lend, and the memory that they take."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
+from tokenmill.cache.budget import CacheBudget
 from tokenmill.engine.sequence import Sequence, common_length
 from tokenmill.runtime.decoder import Decoder
 
@@ -19,27 +20,6 @@ class Row:
     @property
     def length(self) -> int:
         return self.owner.computed if self.owner else len(self.tokens)
-
-
-@dataclass
-class CacheBudget:
-    """One for the process. Rows that no request holds stay cached until their memory is wanted."""
-
-    capacity: int  # In bytes.
-    used: int = 0
-    evictable: int = 0
-    idle: dict[Row, Callable[[], None]] = field(default_factory=dict)  # Least recently used first.
-    starved: dict["Rows", int] = field(default_factory=dict)  # Each model's sequence that waits for memory.
-
-    @property
-    def available(self) -> int:
-        return self.capacity - self.used + self.evictable
-
-    def take(self, size: int) -> None:
-        """At most `available`. A negative size gives memory back."""
-        while self.used + size > self.capacity:
-            next(iter(self.idle.values()))()
-        self.used += size
 
 
 class Rows:
@@ -117,7 +97,7 @@ class Rows:
         if best and best.length - common <= common // 8:
             return best, common
         empty = (row for row in free if not row.held)
-        row = next(empty, None) or next(row for row in self._budget.idle if row in free)
+        row = next(empty, None) or next(r for r in self._budget.idle if isinstance(r, Row) and r in free)
         return row, self._longest_prefix(sequence, [row])[1]
 
     def _longest_prefix(self, sequence: Sequence, rows: list[Row]) -> tuple[Row | None, int]:
@@ -131,7 +111,7 @@ class Rows:
         return best, longest
 
     def _credit(self, sequence: Sequence, length: int) -> None:
-        if not sequence.paused:
+        if not sequence.preempted:
             sequence.cached += length - sequence.computed
         sequence.computed = length
 

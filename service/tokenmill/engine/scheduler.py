@@ -30,7 +30,7 @@ class Scheduler:
         self._steps = 0
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Oldest first.
-        self.pauses = 0
+        self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -46,7 +46,7 @@ class Scheduler:
 
     def overdue(self) -> list[Sequence]:
         now = time.monotonic()
-        return [sequence for sequence in self.waiting if now > sequence.deadline and not sequence.paused]
+        return [sequence for sequence in self.waiting if now > sequence.deadline and not sequence.preempted]
 
     def schedule(self) -> list[Work]:
         self._steps += 1
@@ -69,8 +69,8 @@ class Scheduler:
                 newest = self.running[-1]
                 self.remove(newest)
                 self.waiting.appendleft(newest)
-                newest.paused = True
-                self.pauses += 1
+                newest.preempted = True
+                self.preemptions += 1
 
     def _admit(self) -> None:
         while self.waiting and self.rows.acquire(self.waiting[0], _HEADROOM * len(self.running)):

@@ -13,12 +13,14 @@ class Sequence:
     tokens: list[int]  # The prompt, then the output.
     read: int  # The position whose logits are needed next. Earlier ones may come from another row.
     scope: Hashable = None  # Only sequences of one scope share cached tokens.
+    client: Hashable = None  # The API key that it came with.
+    request: Hashable = None  # The same for all choices of one request.
     deadline: float = math.inf  # When it stops waiting for its first turn.
     id: int = field(default_factory=count().__next__)
     row: int = -1
     computed: int = 0  # How many of the tokens are in its row.
     cached: int = 0  # How many of them it did not have to compute, before any pause.
-    paused: bool = False
+    preempted: bool = False
     arrived: float = field(default_factory=time.monotonic)
     admitted: float | None = None
 

@@ -20,7 +20,7 @@ class Totals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generation_tokens: int = 0
-    guessed_tokens: int = 0
+    draft_tokens: int = 0
     accepted_tokens: int = 0
     steps: int = 0
     model_seconds: float = 0
@@ -37,6 +37,11 @@ class Worker:
     @property
     def busy(self) -> bool:
         return bool(self._generations)
+
+    @property
+    def cache_usage(self) -> float:
+        """The share of the budget that this model's running sequences hold."""
+        return self.scheduler.rows.usage
 
     def add(self, generation: Generation) -> None:
         self._generations[generation.sequence.id] = generation
@@ -92,7 +97,7 @@ class Worker:
             totals.prompt_tokens += generation.prompt_tokens
             totals.cached_tokens += sequence.cached
         totals.generation_tokens += len(delta.tokens)
-        totals.guessed_tokens += len(guesses)
+        totals.draft_tokens += len(guesses)
         totals.accepted_tokens += len(delta.tokens[1:])
         if delta.finish:
             self._end(sequence.id, delta.finish.reason)

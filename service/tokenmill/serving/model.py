@@ -3,7 +3,8 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
-from tokenmill.engine.rows import CacheBudget, Rows
+from tokenmill.cache.budget import CacheBudget
+from tokenmill.engine.rows import Rows
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.speculation.draft_model import DraftModel
 from tokenmill.engine.speculation.speculator import Speculator

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from tokenmill.cache.budget import CacheBudget
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.events import Event, Failure
-from tokenmill.engine.rows import CacheBudget
 from tokenmill.errors import (
     ConflictError,
     GenerationError,

@@ -83,6 +83,7 @@ class Stream:
         self._board = board
         # With the prefix cache off, its own choices still share.
         self._scope = request.scope if model.settings.prefix_cache else object()
+        self._client, self._id = request.scope, object()
         self._began = time.monotonic()
         self._unstarted = iter(enumerate(plan.tasks))
         self._choices: dict[int, _Choice] = {}  # By sequence, until its finish has been read.
@@ -135,7 +136,7 @@ class Stream:
             index, task = started
             generation = Generation(task, self.model.tokenizer)
             sequence = generation.sequence
-            sequence.scope = self._scope
+            sequence.scope, sequence.client, sequence.request = self._scope, self._client, self._id
             if index == 0:  # Once a request has begun, the rest of it may wait as long as it takes.
                 sequence.deadline = sequence.arrived + self._board.queue_seconds
             self._choices[sequence.id] = _Choice(index, self.plan.parser())

@@ -73,6 +73,11 @@ class Grammar:
         return Grammar(self._matcher.deep_copy())
 
     @property
+    def ready(self) -> bool:
+        """Whether `mask` and `forced` would answer without holding up the step."""
+        return True
+
+    @property
     def complete(self) -> bool:
         return self._matcher.is_stopped()
 
