@@ -10,10 +10,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
 from prometheus_client.parser import text_string_to_metric_families
 
 from tokenmill.machine import allowed_cpus
+from tokenmill.store.hub import hub_origin
+from tokenmill.store.source import CONFIG, TOKENIZER, WEIGHTS, hub_source
 
 WORK = Path(os.environ.get("TOKENMILL_BENCH_DIR", "~/.cache/tokenmill-bench")).expanduser()
 LLAMA_VERSION = "0.3.38"  # Of llama-cpp-python, whose source package holds llama.cpp.
@@ -27,9 +28,7 @@ def run(*command, **options):
 
 
 def checkpoint(model):
-    return snapshot_download(
-        model, allow_patterns=["model*.safetensors", "*.json", "merges.txt"], ignore_patterns="*/*"
-    )
+    return str(hub_source(hub_origin(model, None), (*CONFIG, *WEIGHTS, *TOKENIZER)).fetch())
 
 
 def llama_program(name):

@@ -15,7 +15,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tokenmill.errors import TokenmillError
 from tokenmill.exports.messages import ChildJob, Progress
-from tokenmill.store.source import without_token
+from tokenmill.store.hub import without_token
 
 
 def main() -> int:

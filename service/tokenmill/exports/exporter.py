@@ -16,10 +16,10 @@ from pathlib import Path
 from tokenmill.errors import CheckpointError, ExportError
 from tokenmill.exports.messages import ChildJob, Progress
 from tokenmill.store.folders import Store, publish, staging
+from tokenmill.store.hub import hub_origin, is_commit
 from tokenmill.store.manifest import Identity, Manifest, is_model_folder
 from tokenmill.store.options import ExportOptions, Precision
 from tokenmill.store.pinning import ExportRequest, PinnedExport
-from tokenmill.store.source import hub_origin, is_commit
 
 log = logging.getLogger(__name__)
 

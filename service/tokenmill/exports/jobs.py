@@ -18,10 +18,10 @@ from tokenmill.errors import ConflictError, NotFoundError, OverloadedError, Toke
 from tokenmill.exports.exporter import Exporter
 from tokenmill.exports.messages import Progress
 from tokenmill.store.folders import Store
+from tokenmill.store.hub import without_token
 from tokenmill.store.manifest import Manifest, Verification
 from tokenmill.store.options import ExportOptions, Precision, Record
 from tokenmill.store.pinning import ExportRequest
-from tokenmill.store.source import without_token
 
 log = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from tokenmill.errors import CheckpointError
 from tokenmill.machine import allowed_memory
+from tokenmill.store.hub import hub_origin
 from tokenmill.store.manifest import Identity, Origin, is_model_folder
 from tokenmill.store.options import ExportOptions, Record
 from tokenmill.store.source import (
@@ -20,7 +21,6 @@ from tokenmill.store.source import (
     TOKENIZER,
     WEIGHTS,
     Source,
-    hub_origin,
     hub_source,
     local_source,
 )
