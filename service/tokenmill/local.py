@@ -52,7 +52,9 @@ class LocalModel:
         request = ExportRequest(str(model), revision, ExportOptions(precision=precision))
         self._service = service = Service(patient)
         try:
-            loaded = service.find_and_load(request, Store.at(models_dir), on_progress, draft=draft_model)
+            loaded = service.loader.find_and_load(
+                request, Store.at(models_dir), on_progress, draft=draft_model
+            )
         except BaseException:
             service.close()
             raise
@@ -116,7 +118,7 @@ class LocalModel:
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
-        await self._service.unload(self._service.model(None).name)
+        await self._service.loader.unload(self._service.model(None).name)
 
 
 def _validated(url: str, fields: Json) -> Body:

@@ -37,15 +37,17 @@ class _Replica:
         self._service = service = Service(replace(arguments.settings, threads=arguments.threads))
         self._store = store = Store.at(arguments.models_dir)
         request = ExportRequest(arguments.model)
-        await asyncio.to_thread(service.find_and_load, request, store, lambda progress: print(progress.stage))
+        await asyncio.to_thread(
+            service.loader.find_and_load, request, store, lambda progress: print(progress.stage)
+        )
 
     def __serve_build_asgi_app__(self) -> Any:
         # With no admin key and not on loopback, the routes that would change only one replica are closed.
         access = Access(host="", api_keys=split_keys(os.environ.get("TOKENMILL_API_KEY", "")))
-        return create_app(self._service, Jobs(self._service, self._store), access)
+        return create_app(self._service, Jobs(self._service.loader, self._store), access)
 
     def check_health(self) -> None:
-        if not self._service.alive:
+        if not self._service.lifecycle.alive:
             raise RuntimeError("The engine has stopped.")
 
 

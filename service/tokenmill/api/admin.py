@@ -62,18 +62,18 @@ def admin_routes(service: Service, jobs: Jobs, access: Access, checkpoint_root: 
 
     @router.post("/models/{name:path}/load")
     def load_model(name: str) -> Json:
-        service.load_once(jobs.store.get(name))
+        service.loader.load_once(jobs.store.get(name))
         return {"id": name, "loaded": True}
 
     @router.post("/models/{name:path}/unload")
     async def unload_model(name: str) -> Json:
         """Answers once the model's running requests have finished."""
-        await service.unload(name)
+        await service.loader.unload(name)
         return {"id": name, "loaded": False}
 
     @router.delete("/models/{name:path}")
     def delete_model(name: str) -> Json:
-        service.delete(jobs.store, name)
+        service.loader.delete(jobs.store, name)
         return {"id": name, "object": "model", "deleted": True}
 
     return router

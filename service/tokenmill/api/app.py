@@ -28,7 +28,7 @@ _PAGE_POLICY = (
 
 def create_app(service: Service, jobs: Jobs, access: Access, checkpoint_root: Path | None = None) -> FastAPI:
     app = FastAPI(title="Tokenmill", version=version("tokenmill"), redoc_url=None)
-    service.board.observer = metrics = Metrics(service, jobs)
+    service.observer = metrics = Metrics(service, jobs)
     handle_errors(app)
     app.include_router(generation := generation_routes(service))
     app.include_router(admin_routes(service, jobs, access, checkpoint_root))

@@ -24,8 +24,7 @@ def generation_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
     async def with_text(name: str | None, answer: Callable[[PromptEncoder], Json]) -> Response:
-        async with service.using(name) as model:
-            content = await service.off_loop(lambda: to_json(answer(model.encoder)))
+        content = await service.with_encoder(name, lambda encoder: to_json(answer(encoder)))
         return Response(content, media_type="application/json")
 
     @router.post("/v1/completions", tags=["OpenAI"])
@@ -80,7 +79,7 @@ def generation_routes(service: Service) -> APIRouter:
             "model_id": model.name,
             "model_sha": model.spec.commit,
             "model_pipeline_tag": "text-generation",
-            "max_concurrent_requests": model.most_requests,
+            "max_concurrent_requests": service.admission.places(model),
             "max_best_of": 1,
             "max_stop_sequences": MOST_STOPS,
             "max_input_tokens": model.context - 1,

@@ -16,16 +16,16 @@ _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
 _Row = tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], str, str, Callable[[Worker], float]]
 
 _PER_MODEL: list[_Row] = [
-    (_Gauge, "num_requests_running", "Requests that hold a cache row.", lambda w: len(w.scheduler.running)),
-    (_Gauge, "num_requests_waiting", "Requests queued or paused.", lambda w: len(w.scheduler.waiting)),
+    (_Gauge, "num_requests_running", "Sequences that run.", lambda w: len(w.scheduler.running)),
+    (_Gauge, "num_requests_waiting", "Sequences queued or preempted.", lambda w: len(w.scheduler.waiting)),
     (_Gauge, "kv_cache_usage_perc", "Cache budget in use, 0 to 1.", lambda w: w.cache_usage),
     (_Counter, "prompt_tokens", "Prompt tokens.", lambda w: w.totals.prompt_tokens),
     (_Counter, "generation_tokens", "Tokens generated.", lambda w: w.totals.generation_tokens),
-    (_Counter, "num_preemptions", "Pauses for lack of cache memory.", lambda w: w.scheduler.preemptions),
+    (_Counter, "num_preemptions", "Sequences preempted for memory.", lambda w: w.scheduler.preemptions),
     (_Counter, "prefix_cache_queries", "Prompt tokens looked up.", lambda w: w.totals.prompt_tokens),
     (_Counter, "prefix_cache_hits", "Prompt tokens found cached.", lambda w: w.totals.cached_tokens),
-    (_Counter, "spec_decode_num_draft_tokens", "Tokens guessed.", lambda w: w.totals.draft_tokens),
-    (_Counter, "spec_decode_num_accepted_tokens", "Right guesses.", lambda w: w.totals.accepted_tokens),
+    (_Counter, "spec_decode_num_draft_tokens", "Tokens drafted.", lambda w: w.totals.draft_tokens),
+    (_Counter, "spec_decode_num_accepted_tokens", "Drafts accepted.", lambda w: w.totals.accepted_tokens),
     (_Counter, "model_steps", "Runs of the model.", lambda w: w.totals.steps),
     (_Counter, "model_seconds", "Time in runs of the model.", lambda w: w.totals.model_seconds),
 ]
@@ -34,17 +34,17 @@ _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80,
 
 
 class Metrics(Collector):
-    """Counters are read from the engine at each scrape. Durations are heard from the streams."""
+    """Counters are read from the engine at each scrape. The streams report durations."""
 
     def __init__(self, service: Service, jobs: Jobs) -> None:
         self._service, self._jobs, self._version = service, jobs, version("tokenmill")
-        self.statuses = Counter({200: 0, 429: 0, 500: 0})  # A rate misses the first sample of a new series.
+        self.statuses = Counter({200: 0, 429: 0, 500: 0})  # From zero, or rate() would miss the first.
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self._first = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self._next = self._histogram("inter_token_latency_seconds", "From one output to the next.")
-        self._queue = self._histogram("request_queue_time_seconds", "From arrival to a cache row.")
+        self._queue = self._histogram("request_queue_time_seconds", "From arrival to the first step.")
         self._whole = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
 
     def first_token(self, model: str, seconds: float) -> None:
@@ -65,13 +65,15 @@ class Metrics(Collector):
                 family.add_metric([model.name], read(model.worker))
             yield family
 
-        endings = _Counter("tokenmill:request_success", "Endings.", labels=["model_name", "finished_reason"])
+        endings = _Counter(
+            "tokenmill:request_success", "Sequences that ended.", labels=["model_name", "finished_reason"]
+        )
         labels = ["model_name", "version", "commit", "precision", "provider"]
         info = _Gauge("tokenmill:model_info", "What is served.", labels=labels)
         for model in models:
             for reason in _ENDINGS:
                 endings.add_metric([model.name, reason], model.worker.totals.endings[reason])
-            spec, provider = model.spec, self._service.provider
+            spec, provider = model.spec, self._service.loader.provider
             info.add_metric([model.name, self._version, spec.commit or "", spec.precision, provider], 1)
         yield from (endings, info)
 

@@ -14,12 +14,12 @@ def probe_routes(service: Service, metrics: Metrics) -> APIRouter:
     @router.get("/health")
     async def health() -> Response:
         """503 once the engine has died or hung."""
-        return JSONResponse({"alive": service.alive}, 200 if service.alive else 503)
+        return JSONResponse({"alive": service.lifecycle.alive}, 200 if service.lifecycle.alive else 503)
 
     @router.get("/ready")
     async def ready() -> Response:
         """503 until a model can answer, and from the start of a shutdown."""
-        return JSONResponse({"ready": service.ready}, 200 if service.ready else 503)
+        return JSONResponse({"ready": service.lifecycle.ready}, 200 if service.lifecycle.ready else 503)
 
     @router.get("/metrics")
     async def scrape() -> Response:

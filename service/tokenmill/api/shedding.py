@@ -24,16 +24,19 @@ class ShedLoad:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         queued = scope.get("method") == "POST" and scope["path"] in self._paths
-        full = [model.full for model in self._service.models]
-        if not (queued and self._service.ready and any(full)):
+        full = [self._service.admission.full(model) for model in self._service.models]
+        if not (queued and self._service.lifecycle.ready and any(full)):
             return await self._app(scope, receive, send)
         if all(full) or self._names_a_full_model(first := await receive()):
-            return await error_response(self._service.queue_full(), scope["path"])(scope, receive, send)
+            return await error_response(self._service.admission.refusal(), scope["path"])(
+                scope, receive, send
+            )
         return await self._app(scope, _starting_with(first, receive), send)
 
     def _names_a_full_model(self, message: Message) -> bool:
         try:
-            return self._service.model(_Addressed.model_validate_json(message.get("body", b"")).model).full
+            name = _Addressed.model_validate_json(message.get("body", b"")).model
+            return self._service.admission.full(self._service.model(name))
         except (ValidationError, TokenmillError):  # Such as the first piece of a large body.
             return False
 

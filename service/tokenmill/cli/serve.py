@@ -80,12 +80,12 @@ def serve(models: tuple[str, ...], **given: Any) -> None:
     with (
         suppress(KeyboardInterrupt),
         closing(Service(settings)) as service,
-        closing(Jobs(service, flags.store_at(given["models_dir"]))) as jobs,
+        closing(Jobs(service.loader, flags.store_at(given["models_dir"]))) as jobs,
         HttpServer(
             create_app(service, jobs, access, given["checkpoint_root"]), access.host, given["port"]
         ) as server,
     ):
-        with service.start_up():
+        with service.lifecycle.start_up():
             for model in models:
                 _load(service, model, given)
         click.echo(_welcome(service, server.url, needs_key=bool(access.api_keys)), err=True)
@@ -94,7 +94,7 @@ def serve(models: tuple[str, ...], **given: Any) -> None:
             server.wait()
             raise TokenmillError("The HTTP server stopped by itself.")
         except KeyboardInterrupt:
-            service.drain(given["grace_period"])
+            service.lifecycle.drain(given["grace_period"])
 
 
 def _load(service: "Service", model: str, given: dict[str, Any]) -> None:
@@ -102,7 +102,7 @@ def _load(service: "Service", model: str, given: dict[str, Any]) -> None:
     from tokenmill.store.pinning import ExportRequest
 
     options = ExportOptions(precision=given["precision"])
-    service.find_and_load(
+    service.loader.find_and_load(
         ExportRequest(model, given["revision"], options, given["tokenizer"], given["chat_template"]),
         flags.store_at(given["models_dir"]),
         flags.progress_printer(),
@@ -120,8 +120,8 @@ def _welcome(service: "Service", url: str, needs_key: bool) -> str:
         lines += [checked.table()] if checked else []
         lines.append(f"Model     {model.name}: {model.spec.precision}, {accuracy}, context {model.context}")
     lines.append(
-        f"Running   on {service.provider}, {service.threads} threads, "
-        f"cache up to {service.budget.capacity >> 20} MB"
+        f"Running   on {service.loader.provider}, {service.loader.threads} threads, "
+        f"cache up to {service.loader.budget.capacity >> 20} MB"
     )
     lines.append(f"Ready at  {url}")
     if not service.models:

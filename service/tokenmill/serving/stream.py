@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Protocol
 
-from tokenmill.engine.engine import Engine
 from tokenmill.engine.events import Delta, Event, Failure, Finish, Token
 from tokenmill.engine.generation import Generation
 from tokenmill.errors import TokenmillError
+from tokenmill.serving.engine_client import EngineClient
 from tokenmill.serving.model import Model
 from tokenmill.serving.planning import Plan
 from tokenmill.serving.request import Request
@@ -55,16 +55,6 @@ class Observer(Protocol):
 
 
 @dataclass
-class Switchboard:
-    """What the streams of one service share."""
-
-    engine: Engine
-    queue_seconds: float
-    observer: Observer | None = None
-    routes: dict[int, "Stream"] = field(default_factory=dict)  # By sequence, for all that are in the engine.
-
-
-@dataclass
 class _Choice:
     index: int
     parser: Parser
@@ -76,11 +66,13 @@ class _Choice:
 class Stream:
     """Events wait here and are merged for a slow reader, so the engine never waits. Close it when done."""
 
-    def __init__(self, board: Switchboard, model: Model, request: Request, plan: Plan) -> None:
+    def __init__(
+        self, engine: EngineClient, model: Model, request: Request, plan: Plan, observer: Observer | None
+    ) -> None:
         self.model, self.plan = model, plan
         self.model_name = request.model or model.name
         self.usage = Usage(sum(map(len, plan.prompts)))
-        self._board = board
+        self._engine, self._worker, self._observer = engine, model.worker, observer
         # With the prefix cache off, its own choices still share.
         self._scope = request.scope if model.settings.prefix_cache else object()
         self._client, self._id = request.scope, object()
@@ -94,8 +86,6 @@ class Stream:
             self._start_next()
 
     def put(self, event: Event) -> None:
-        if isinstance(event, Failure) or event.finish:
-            del self._board.routes[event.sequence]
         if isinstance(event, Failure):
             self._error = event.error
         else:
@@ -128,8 +118,7 @@ class Stream:
 
     def close(self) -> None:
         for sequence in self._choices:
-            if self._board.routes.pop(sequence, None):
-                self._board.engine.cancel(self.model.worker, sequence)
+            self._engine.cancel(self._worker, sequence)
 
     def _start_next(self) -> None:
         if started := next(self._unstarted, None):
@@ -138,10 +127,9 @@ class Stream:
             sequence = generation.sequence
             sequence.scope, sequence.client, sequence.request = self._scope, self._client, self._id
             if index == 0:  # Once a request has begun, the rest of it may wait as long as it takes.
-                sequence.deadline = sequence.arrived + self._board.queue_seconds
+                sequence.deadline = sequence.arrived + self.model.settings.queue_timeout
             self._choices[sequence.id] = _Choice(index, self.plan.parser())
-            self._board.routes[sequence.id] = self
-            self._board.engine.submit(self.model.worker, generation)
+            self._engine.submit(self._worker, generation, self)
 
     def _read(self, choice: _Choice) -> Update:
         deltas, choice.deltas = choice.deltas, []
@@ -156,7 +144,7 @@ class Stream:
         return Update(choice.index, parts, tokens, deltas[0].prompt, finish, choice.called_tools)
 
     def _observe(self, choice: _Choice, delta: Delta) -> None:
-        observer, now, name = self._board.observer, time.monotonic(), self.model.name
+        observer, now, name = self._observer, time.monotonic(), self.model.name
         if observer and choice.heard is None:
             observer.first_token(name, now - self._began)
         elif observer and choice.heard:
