@@ -11,9 +11,9 @@ from llguidance import LLTokenizer
 class Tokenizer:
     def __init__(self, path: Path, end_tokens: Sequence[int] = ()) -> None:
         self._backend = tokenizers.Tokenizer.from_file(str(path))
-        self._end_tokens = list(end_tokens)
         vocabulary = self._backend.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
+        self.end_tokens = [token for token in end_tokens if token < self.size]
         self.longest_token: int = max(map(len, vocabulary))  # In characters, at most.
         added = self._backend.get_added_tokens_decoder()
         self.special: dict[int, str] = {id: token.content for id, token in added.items() if token.special}
@@ -52,8 +52,12 @@ class Tokenizer:
     def same_vocabulary(self, other: "Tokenizer") -> bool:
         return bool(self._backend.get_vocab() == other._backend.get_vocab())
 
+    def to_json(self) -> str:
+        """What `byte_level` is built from, for a process that builds its own."""
+        serialized: str = self._backend.to_str()
+        return serialized
+
     @cached_property
     def byte_level(self) -> LLTokenizer:
         """The vocabulary as grammars see it. The first use takes most of a second."""
-        ends = [token for token in self._end_tokens if token < self.size]
-        return LLTokenizer(self._backend.to_str(), n_vocab=self.size, eos_token=ends or None)
+        return LLTokenizer(self.to_json(), n_vocab=self.size, eos_token=self.end_tokens or None)
