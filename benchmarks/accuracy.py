@@ -14,8 +14,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import servers
 from benchmarks.workloads import Workloads
-from tokenmill.runtime.backends.packed import PackedDecoder
-from tokenmill.runtime.decoder import RunnerConfig, Span
+from tokenmill.cache.driver import Driver
+from tokenmill.runtime.layouts import open_runner
+from tokenmill.runtime.runner import RunnerConfig, Span
 from tokenmill.store.spec import own_spec
 
 WINDOWS, LATE = 6, slice(256, 511)
@@ -67,9 +68,9 @@ def logits_of(model, subject, windows, folder):
         )
         return np.load(folder / "ids.npy")[:, LATE], (converted / "openvino_model.bin").stat().st_size
     spec = own_spec(Path(subject))
-    decoder = PackedDecoder(RunnerConfig.of(spec, 1, 512))
+    runner = Driver(open_runner(spec.layout, RunnerConfig.of(spec, 1, 512)))
     return np.array(
-        [decoder.run([Span(0, 0, window, 256)])[:255].copy() for window in windows.tolist()]
+        [runner.run([Span(0, 0, window, 256)])[:255].copy() for window in windows.tolist()]
     ), spec.size
 
 

@@ -16,8 +16,9 @@ from unittest.mock import patch
 
 import numpy as np
 
-from tokenmill.runtime.backends.packed import PackedDecoder
-from tokenmill.runtime.decoder import RunnerConfig, Span
+from tokenmill.cache.driver import Driver
+from tokenmill.runtime.layouts import open_runner
+from tokenmill.runtime.runner import RunnerConfig, Span
 from tokenmill.runtime.session import ort, share_one_pool
 from tokenmill.store.spec import own_spec
 
@@ -46,27 +47,36 @@ def bandwidth(threads):
 
 
 def opened(spec):
-    decoder = PackedDecoder(RunnerConfig.of(spec, 16, 2048))
-    decoder._cache.tensors[:, :, :, :320] = 0.01  # Untouched pages would all be the one page of zeros.
-    decoder._cache.tensors[:, 0, :, :1600] = 0.01
-    return decoder
+    return Driver(open_runner(spec.layout, RunnerConfig.of(spec, 16, 2048)))
 
 
-def step_times(decoder):
-    return {name: seconds(partial(decoder.run, spans)) for name, spans in STEPS.items()}
+def fill(driver, spans):
+    """Computes what comes before the spans. Untouched memory would all be the one page of zeros."""
+    for span in spans:
+        for start in range(0, span.start, 256):
+            driver.run([Span(span.row, start, list(range(min(256, span.start - start))), 0)])
+
+
+def step_times(driver):
+    times = {}
+    for name, spans in STEPS.items():
+        fill(driver, spans)
+        times[name] = seconds(partial(driver.run, spans))
+    return times
 
 
 def by_operator(spec, spans):
     options = ort.SessionOptions()
     with tempfile.TemporaryDirectory() as folder, patch.object(ort, "SessionOptions", lambda: options):
         options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-        decoder = opened(spec)
+        driver = opened(spec)
+        fill(driver, spans)
         for _ in range(6):
-            decoder.run(spans)
-        events = json.loads(Path(decoder._session.end_profiling()).read_text())
-    nodes = [event for event in events if event["cat"] == "Node"]
+            driver.run(spans)
+        events = json.loads(Path(driver.runner._session.end_profiling()).read_text())
+    began = [event["ts"] for event in events if event["name"] == "model_run"][-5]
     totals = Counter()
-    for event in nodes[len(nodes) // 6 :]:
+    for event in (event for event in events if event["cat"] == "Node" and event["ts"] >= began):
         totals[event["args"]["op_name"]] += event["dur"] / 5000
     return ", ".join(f"{name} {ms:.1f}" for name, ms in totals.most_common(10))
 

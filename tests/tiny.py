@@ -10,10 +10,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from tokenmill.cache.driver import Driver
 from tokenmill.exporter.pipeline import export
 from tokenmill.exports.messages import ChildJob
-from tokenmill.runtime.decoder import RunnerConfig
-from tokenmill.runtime.layouts import DECODERS
+from tokenmill.runtime.layouts import open_runner
+from tokenmill.runtime.runner import RunnerConfig
 from tokenmill.store.options import ExportOptions
 from tokenmill.store.pinning import ExportRequest
 from tokenmill.store.spec import own_spec
@@ -92,9 +93,14 @@ def export_here(checkpoint, folder, tokenizer=None, chat_template=None, **option
     return folder
 
 
-def decoder_of(folder, rows=4):
+def open_folder(folder, rows=4):
     spec = own_spec(folder)
-    return DECODERS[spec.layout](RunnerConfig.of(spec, rows, spec.geometry.context))
+    return open_runner(spec.layout, RunnerConfig.of(spec, rows, spec.shape.context))
+
+
+def runner_of(folder, rows=4):
+    """With its cache, so that any span can be run."""
+    return Driver(open_folder(folder, rows))
 
 
 @torch.no_grad()

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import tiny
-from tests.engine.harness import Bench, FakeDecoder, alone, tokenizer
+from tests.engine.fakes import FakePages, FakeRecurrent, FakeRows
+from tests.engine.harness import Bench, alone, cache_for, tokenizer
 from tokenmill.cache.budget import CacheBudget
 from tokenmill.engine.generation import Reporting, Stopping, Task
 from tokenmill.engine.grammars.grammar import Constraint, Grammar
 from tokenmill.engine.sampling.sampler import Sampling
-from tokenmill.engine.speculation.draft_model import DraftModel
 
 
 def random_tasks(rng, count, longest):
@@ -44,49 +44,68 @@ def random_tasks(rng, count, longest):
     return tasks
 
 
-def check_random_schedule(rng, decoder, draft, solo, longest):
+def check_random_schedule(rng, runner, draft, solo, longest):
     tasks = random_tasks(rng, rng.randint(3, 10), longest)
-    drafter = DraftModel(decoder, draft, 0.01, tiny.TOKENS) if rng.random() < 0.4 else None
-    limits = (drafter or decoder).limits
-    rows_that_fit = rng.choice([1, 2, 3, 50])
-    tight = rows_that_fit * limits.row_bytes(rng.randint(longest // 2, longest))
-    budget = CacheBudget(max(limits.row_bytes(longest + 45), tight))
-    chunk = rng.choice([1, 7, 33, 256])
-    bench = Bench(
-        drafter or decoder, budget, max(chunk, longest // 40), rng.random() < 0.8, rng.random() < 0.8, drafter
-    )
+    draft = draft if rng.random() < 0.4 else None
+    sizes = [cache_for(each, CacheBudget(0)).bytes_for for each in (runner, draft) if each]
+    length = rng.randint(longest // 2, longest)
+    tight = rng.choice([1, 2, 3, 50]) * sum(size(length) for size in sizes)
+    budget = CacheBudget(max(sum(size(longest + 45) for size in sizes), tight))
+    chunk = max(rng.choice([1, 7, 33, 256]), longest // 40)
+    bench = Bench(runner, budget, chunk, rng.random() < 0.8, rng.random() < 0.8, draft)
     sequences, cancelled = [], set()
     for task in tasks:
-        sequences.append(bench.add(task, scope=rng.choice([None, None, "other"])))
+        client = rng.choice([None, None, "other"])
+        sequences.append(bench.add(task, scope=client, client=client, request=(client, rng.randrange(3))))
         for _ in range(rng.choice([0, 0, 1, 5, 30])):
             bench.step()
+            held = sum(sequence.held_bytes for sequence in bench.scheduler.running)
+            assert draft or held == budget.capacity - budget.available
+            assert getattr(runner, "resident", 0) <= budget.used
         if rng.random() < 0.15:
             cancelled.add(victim := rng.choice(sequences))
             bench.worker.cancel(victim)
     bench.drain()
 
     for sequence, task in zip(sequences, tasks, strict=True):
-        found, expected = bench.output(sequence), alone(solo, task)
+        found, expected = bench.output(sequence), alone(task, solo)
         assert found == (expected[: len(found)] if sequence in cancelled else expected)
-    assert budget.used == budget.evictable
-    bench.scheduler.rows.evict_all()
-    assert (budget.used, budget.idle, budget.starved) == (0, {}, {})
+    assert budget.available == budget.capacity
+    bench.worker.clear_cache()
+    assert (budget.used, budget.reserved, budget.idle(), budget.claims, budget.holders) == (0, 0, [], {}, {})
     return bench
 
 
-@settings(max_examples=150)
-@given(st.integers(0, 2**32), st.sampled_from([(1, 3, 0), (1, 1, 1), (2, 8, 1), (3, 32, 4), (8, 64, 16)]))
-def test_on_decoders_with_tight_limits(seed, limits):
-    decoder, draft = FakeDecoder(*limits), FakeDecoder(limits[0], 512, 16)
-    check_random_schedule(random.Random(seed), decoder, draft, FakeDecoder(), longest=60)
-    assert not any(decoder.rows + draft.rows)
+def random_pages(rng, *limits):
+    windows = rng.choice([(0,), (0,), (0, 5), (12,), (2, 0, 17)])
+    return FakePages(
+        *limits, page_tokens=rng.choice([1, 4, 8, 64]), windows=windows, mixed_spans=rng.random() < 0.8
+    )
+
+
+KINDS = {
+    "rows": lambda rng, *limits: FakeRows(*limits),
+    "pages": random_pages,
+    "recurrent": lambda rng, *limits: FakeRecurrent(*limits, max_rewind=rng.choice([0, 3])),
+}
+LIMITS = [(1, 3, 1), (1, 1, 1), (2, 8, 1), (3, 32, 4), (8, 64, 16)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=120)
+@given(st.integers(0, 2**32), st.sampled_from(LIMITS), st.sampled_from(list(KINDS)))
+def test_on_each_kind_of_cache_with_tight_limits(kind, seed, limits, draft_kind):
+    rng = random.Random(seed)
+    runner, draft = KINDS[kind](rng, *limits), KINDS[draft_kind](rng, limits[0], 32, 16)
+    check_random_schedule(rng, runner, draft, FakeRows(), longest=60)
+    assert runner.resident == draft.resident == 0
 
 
 @pytest.mark.parametrize(("schedules", "longest"), [(40, 70), (6, 1100)])
 def test_on_the_real_graph(exported, schedules, longest):
-    decoder, draft, solo = (tiny.decoder_of(exported()) for _ in range(3))
+    runner, draft, solo = (tiny.open_folder(exported()) for _ in range(3))
     benches = [
-        check_random_schedule(random.Random(seed), decoder, draft, solo, longest) for seed in range(schedules)
+        check_random_schedule(random.Random(seed), runner, draft, solo, longest) for seed in range(schedules)
     ]
     totals = [bench.worker.totals for bench in benches]
     assert sum(total.cached_tokens for total in totals) > 0

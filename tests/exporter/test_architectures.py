@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from tests import tiny
-from tokenmill.exporter import pipeline
 from tokenmill.exporter.layouts import packed
-from tokenmill.runtime.decoder import Span
+from tokenmill.runtime.runner import Span
 from tokenmill.store.manifest import Manifest
 
 WINDOW = {"sliding_window": 24}
@@ -46,9 +45,9 @@ TOKENS = random.Random(0).choices(range(tiny.TOKENS), k=90)
 
 
 def run_in_pieces(folder):
-    decoder = tiny.decoder_of(folder)
+    runner = tiny.runner_of(folder)
     cuts = [(0, 50), (50, 51), (51, 55), (55, 90)]
-    return np.concatenate([decoder.run([Span(1, a, TOKENS[a:b], b - a)]).copy() for a, b in cuts])
+    return np.concatenate([runner.run([Span(1, a, TOKENS[a:b], b - a)]).copy() for a, b in cuts])
 
 
 def kl(expected, found):
@@ -58,14 +57,14 @@ def kl(expected, found):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_logits_match_transformers(name, tmp_path, monkeypatch):
-    traces = []
+    traces, build = [], packed.build
 
     def trace_once(*arguments):
         """Both precisions are lowered from the same trace, which is most of this test's time."""
-        traces[:] = traces or [packed.build(*arguments)]
+        traces[:] = traces or [build(*arguments)]
         return traces[0]
 
-    monkeypatch.setitem(pipeline._LAYOUTS, "packed", trace_once)
+    monkeypatch.setattr(packed, "build", trace_once)
     model = tiny.make_model(name.split()[0], **ARCHITECTURES[name])
     checkpoint = tiny.save_checkpoint(tmp_path / "checkpoint", model)
     expected = tiny.logits_of(model, TOKENS)

@@ -72,12 +72,13 @@ def test_a_very_long_context_keeps_an_fp32_cache(exported, tmp_path):
 def test_int8_is_right_without_vnni(exported, tmp_path):
     script = """
 import sys, pathlib, numpy
-from tokenmill.runtime import decoder, packed, session
+from tokenmill.cache.driver import Driver
+from tokenmill.runtime import layouts, runner, session
 from tokenmill.store.spec import own_spec
 assert session.int8_saturates()
 spec = own_spec(pathlib.Path(sys.argv[1]))
-run = packed.PackedDecoder(decoder.RunnerConfig(spec.graph, spec.geometry, 1, 99)).run
-numpy.save(sys.argv[2], run([decoder.Span(0, 0, eval(sys.argv[3]), 90)]))
+run = Driver(layouts.open_runner(spec.layout, runner.RunnerConfig.of(spec, 1, 99))).run
+numpy.save(sys.argv[2], run([runner.Span(0, 0, eval(sys.argv[3]), 90)]))
 """
     arguments = [exported(), tmp_path / "logits.npy", str(TOKENS)]
     subprocess.run(["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", script, *arguments], check=True)
@@ -158,7 +159,7 @@ def test_another_tokenizer_and_template_and_every_end_token(checkpoint, tmp_path
     ("changes", "words"),
     [
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "needs its own code"),
-        ({"model_type": "bert"}, "not a decoder"),
+        ({"model_type": "bert"}, "not a runner"),
         ({"model_type": "qwen3_next"}, "recurrent"),
         ({"num_hidden_layers": 3}, "lacks 9"),
         ({"intermediate_size": 32}, "shape"),

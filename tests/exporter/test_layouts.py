@@ -6,7 +6,7 @@ import transformers
 
 from tests import tiny
 from tests.exporter.test_architectures import ARCHITECTURES, TOKENS, kl, run_in_pieces
-from tokenmill.runtime.decoder import Span
+from tokenmill.runtime.runner import Span
 from tokenmill.runtime.session import open_session
 
 CASES = [
@@ -39,23 +39,23 @@ def test_layout_matches_transformers(layout, kind, precision, opset, tmp_path):
 
 @pytest.mark.parametrize("layout", ["packed", "dynamic", "static", "blocks"])
 def test_rows_of_different_lengths_share_a_step_and_a_prefix(layout, exported, model):
-    decoder, expected = (
-        tiny.decoder_of(exported(precision="fp32", layout=layout)),
+    runner, expected = (
+        tiny.open_folder(exported(precision="fp32", layout=layout)),
         tiny.logits_of(model, TOKENS),
     )
-    decoder.run([Span(3, 0, TOKENS[:40], 0)])
-    decoder.run([Span(0, 0, [9] * 30, 0)])
-    decoder.truncate(0, 0)
-    decoder.copy(3, 0, 0, 7)
-    decoder.copy(3, 1, 0, 22)
+    runner.run([Span(3, 0, TOKENS[:40], 0)])
+    runner.run([Span(0, 0, [9] * 30, 0)])
+    runner.truncate(0, 0)
+    runner.copy(3, 0, 0, 7)
+    runner.copy(3, 1, 0, 22)
     for step in range(2):
         places = {3: 40 + step, 0: 7 + step, 1: 22 + step}
-        found = decoder.run([Span(row, at, [TOKENS[at]], 1) for row, at in places.items()])
+        found = runner.run([Span(row, at, [TOKENS[at]], 1) for row, at in places.items()])
         assert np.abs(found - expected[list(places.values())]).max() < 1e-3
 
 
 def test_the_dynamic_layout_is_found_to_take_left_padding(exported):
-    assert tiny.decoder_of(exported(precision="fp32", layout="dynamic")).batching == "left"
+    assert tiny.open_folder(exported(precision="fp32", layout="dynamic")).batching == "left"
 
 
 @pytest.mark.parametrize(

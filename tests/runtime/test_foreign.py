@@ -26,7 +26,7 @@ def beside(checkpoint, folder):
 
 def assert_greedy_text_matches(folder, model, batching):
     with LocalModel(folder) as local:
-        assert local._service.models[0].worker._decoder.batching == batching
+        assert local._service.models[0].worker.runner.batching == batching
         reply = local.complete(PROMPTS, temperature=0, max_tokens=12)
     for prompt, choice in zip(PROMPTS, reply["choices"], strict=True):
         tokens = model.generate(

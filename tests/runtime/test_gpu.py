@@ -4,8 +4,8 @@ from tests.exporter.test_architectures import TOKENS, kl
 from tests.server import Server
 from tests.tiny import logits_of
 from tokenmill.errors import ModelFolderError
-from tokenmill.runtime.decoder import RunnerConfig, Span
-from tokenmill.runtime.layouts import DECODERS
+from tokenmill.runtime.layouts import open_runner
+from tokenmill.runtime.runner import RunnerConfig, Span
 from tokenmill.runtime.session import choose_provider, open_session
 from tokenmill.store.spec import own_spec
 
@@ -17,10 +17,10 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize("layout", ["packed", "static", "dynamic"])
 def test_ragged_rows_and_copied_prefixes(exported, model, layout):
     spec, expected = own_spec(exported(precision="fp16", layout=layout)), logits_of(model, TOKENS)
-    decoder = DECODERS[layout](RunnerConfig(spec.graph, spec.geometry, 4, 200, "cuda", exact=False))
-    assert kl(expected[:60], decoder.run([Span(2, 0, TOKENS[:60], 60)])) < 1e-3
-    decoder.copy(2, 0, 0, 30)
-    found = decoder.run([Span(0, 30, TOKENS[30:33], 3), Span(2, 60, TOKENS[60:61], 1)])
+    runner = open_runner(layout, RunnerConfig(spec.graph, spec.shape, 4, 200, "cuda", exact=False))
+    assert kl(expected[:60], runner.run([Span(2, 0, TOKENS[:60], 60)])) < 1e-3
+    runner.copy(2, 0, 0, 30)
+    found = runner.run([Span(0, 30, TOKENS[30:33], 3), Span(2, 60, TOKENS[60:61], 1)])
     assert kl(expected[[30, 31, 32, 60]], found) < 1e-3
 
 

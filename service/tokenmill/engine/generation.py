@@ -1,6 +1,5 @@
 """Turns a sequence's logits into its next tokens and their text, and decides when it is finished."""
 
-import collections.abc
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +9,7 @@ from tokenmill.engine.grammars.grammar import Grammar
 from tokenmill.engine.sampling.logprobs import Distribution
 from tokenmill.engine.sampling.sampler import Sampler, Sampling
 from tokenmill.engine.sequence import Sequence
-from tokenmill.runtime.decoder import Logits
+from tokenmill.runtime.runner import Logits
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.stops import StopScanner
 from tokenmill.text.tokenizer import Tokenizer
@@ -43,9 +42,12 @@ class Task:
 class Generation:
     def __init__(self, task: Task, tokenizer: Tokenizer) -> None:
         self.sequence = Sequence(
-            list(task.prompt), 0 if task.reporting.score_prompt else len(task.prompt) - 1
+            list(task.prompt),
+            prompt_tokens=len(task.prompt),
+            next_logits=0 if task.reporting.score_prompt else len(task.prompt) - 1,
         )
-        self.prompt_tokens = len(task.prompt)
+        self.completion_tokens = 0
+        self.remaining = task.stopping.max_tokens
         self.grammar = task.grammar and task.grammar.copy()
         self._stopping, self._alternatives = task.stopping, task.reporting.logprobs
         self._vocabulary = tokenizer.size
@@ -54,29 +56,39 @@ class Generation:
         self._stops = StopScanner(task.stopping.strings)
         self._scored_prompt = [Token(task.prompt[0])] if task.reporting.score_prompt else []
         self._reason: FinishReason | None = None
+        self._fault: Exception | None = None
 
     @property
-    def completion_tokens(self) -> int:
-        return len(self.sequence.tokens) - self.prompt_tokens
+    def ready(self) -> bool:
+        """False while its grammar is still working out which tokens may come next."""
+        return not self.grammar or self.grammar.ready
 
-    @property
-    def remaining(self) -> int:
-        return self._stopping.max_tokens - self.completion_tokens
+    def forced(self) -> list[int]:
+        """The tokens that its grammar leaves no choice about. A fault is kept for `advance` to raise."""
+        try:
+            return self.grammar.forced() if self.grammar else []
+        except Exception as error:
+            self._fault = error
+            return []
 
-    def advance(self, logits: Logits, guesses: collections.abc.Sequence[int] = ()) -> Delta | None:
-        """Reads logits from `sequence.read` on. Those after a guess count only if the guess was right."""
-        sequence, tokens, guessed = self.sequence, [], iter(guesses)
-        for row in logits:
-            sequence.read += 1
-            if sequence.read < self.prompt_tokens:
-                self._scored_prompt.append(self._score(row, sequence.tokens[sequence.read]))
+    def advance(self, logits: Logits, draft: list[int]) -> Delta | None:
+        """Reads logits from `next_logits` on. Those after a draft token count only if it was accepted."""
+        if self._fault:
+            raise self._fault
+        sequence = self.sequence
+        tokens: list[Token] = []
+        for index in range(len(logits)):
+            sequence.next_logits += 1
+            if sequence.next_logits < sequence.prompt_tokens:
+                self._scored_prompt.append(self._score(logits[index], sequence.tokens[sequence.next_logits]))
             elif not self.remaining:
                 self._reason = "length"
             else:
-                tokens.append(self._generate(row))
-                if self._reason or tokens[-1].id != next(guessed, None):
+                tokens.append(token := self._generate(logits[index]))
+                if self._reason or len(tokens) > len(draft) or token.id != draft[len(tokens) - 1]:
                     break
-                sequence.computed += 1
+                if not self.ready:
+                    break
         if not (tokens or self._reason):
             return None
         prompt, self._scored_prompt = self._scored_prompt, []
@@ -95,6 +107,8 @@ class Generation:
             self.grammar.mask(logits)
         token = self._sampler.sample(logits)
         self.sequence.tokens.append(token)
+        self.completion_tokens += 1
+        self.remaining -= 1
         text = self._text_of(token, may_stop)
         return (
             distribution.score(token, text, self._alternatives or 0) if distribution else Token(token, text)

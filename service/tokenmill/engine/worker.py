@@ -1,16 +1,19 @@
-"""One model's step: schedule, run, sample, emit."""
+"""One model's step: schedule, draft, run, sample, commit."""
 
 import logging
 import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+from tokenmill.cache.budget import CacheBudget
+from tokenmill.cache.interface import Cache
 from tokenmill.engine.events import Event, Failure
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.scheduler import Scheduler, Work
+from tokenmill.engine.scheduler import PREFILL_TOKENS, Scheduler, Work
+from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.errors import GenerationError, OverloadedError, TokenmillError
-from tokenmill.runtime.decoder import Decoder, Logits, Span
+from tokenmill.runtime.runner import Logits, Runner
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +31,18 @@ class Totals:
 
 
 class Worker:
-    def __init__(self, decoder: Decoder, scheduler: Scheduler, speculator: Speculator) -> None:
-        self._decoder, self._speculator = decoder, speculator
+    def __init__(
+        self,
+        runner: Runner,
+        cache: Cache,
+        budget: CacheBudget,
+        speculator: Speculator,
+        prefill_tokens: int = PREFILL_TOKENS,
+    ) -> None:
+        self.runner, self._cache, self._budget, self._speculator = runner, cache, budget, speculator
         self._generations: dict[int, Generation] = {}
-        self.scheduler = scheduler
+        self._constrained: dict[int, Generation] = {}  # Those with a grammar.
+        self.scheduler = Scheduler(runner.limits, cache, budget, speculator.release, prefill_tokens)
         self.totals = Totals()
 
     @property
@@ -41,74 +52,118 @@ class Worker:
     @property
     def cache_usage(self) -> float:
         """The share of the budget that this model's running sequences hold."""
-        return self.scheduler.rows.usage
+        return sum(sequence.held_bytes for sequence in self.scheduler.running) / self._budget.capacity
 
     def add(self, generation: Generation) -> None:
         self._generations[generation.sequence.id] = generation
+        if generation.grammar:
+            self._constrained[generation.sequence.id] = generation
         self.scheduler.add(generation.sequence)
 
-    def cancel(self, sequence: int) -> None:
-        if sequence in self._generations:
-            self._end(sequence, "abort")
+    def cancel(self, sequence_id: int) -> None:
+        if generation := self._generations.get(sequence_id):
+            self._end(generation.sequence, "abort")
+
+    def clear_cache(self) -> None:
+        """For a worker with no requests left. What it has cached goes back to the budget."""
+        self._cache.clear()
+        self._speculator.clear_cache()
 
     def step(self) -> list[Event]:
+        """May do nothing, if every sequence waits for its grammar or for memory."""
         events: list[Event] = [
-            self._fail(sequence.id, OverloadedError("The request waited too long in the queue."), "timeout")
+            self._fail(sequence, OverloadedError("The request waited too long in the queue."), "timeout")
             for sequence in self.scheduler.overdue()
         ]
-        if not (step := self.scheduler.schedule()):
+        held_back = self._waiting_for_grammar(events) if self._constrained else ()
+        if not (step := self.scheduler.schedule(held_back)):
             return events
-        guesses = self._guesses(step)
-        spans = [work.span.followed_by(guessed) for work, guessed in zip(step, guesses, strict=True)]
+        drafts = self._add_drafts(step)
         try:
-            logits = self._run(spans)
+            began = time.perf_counter()
+            logits = self.runner.run([work.span for work in step])
         except Exception as error:
             log.exception("A model step failed")
-            return events + [self._fail(work.sequence.id, _as_failure(error)) for work in step]
-        for work, span, guessed in zip(step, spans, guesses, strict=True):
-            work.sequence.computed += len(work.span.tokens)
-            if span.logits:
-                events += self._advance(self._generations[work.sequence.id], logits[: span.logits], guessed)
-                logits = logits[span.logits :]
+            return events + [self._fail(work.sequence, _as_failure(error)) for work in step]
+        self.totals.steps += 1
+        self.totals.model_seconds += time.perf_counter() - began
+        first = 0
+        for work in step:
+            if not (count := work.span.logits):
+                self._cache.commit(work.sequence, work.span.end)
+            elif event := self._advance(work, logits[first : first + count], drafts.get(work.sequence, [])):
+                events.append(event)
+            first += count
         return events
 
-    def _guesses(self, step: list[Work]) -> list[list[int]]:
-        decoding = [self._generations[work.sequence.id] for work in step if work.sequence.pending == 1]
-        guesses = self._speculator.guess(decoding, sum(len(work.span.tokens) for work in step))
-        return [guesses.get(work.sequence, []) for work in step]
+    def _waiting_for_grammar(self, events: list[Event]) -> set[Sequence]:
+        """Adds a failure to `events` for each grammar that has given up."""
+        waiting = set()
+        for generation in list(self._constrained.values()):
+            try:
+                if not generation.ready:
+                    waiting.add(generation.sequence)
+            except Exception as error:
+                events.append(self._fail_alone(generation.sequence, error))
+        return waiting
 
-    def _run(self, spans: list[Span]) -> Logits:
-        start = time.perf_counter()
-        logits = self._decoder.run(spans)
-        self.totals.steps += 1
-        self.totals.model_seconds += time.perf_counter() - start
-        return logits
+    def _add_drafts(self, step: list[Work]) -> dict[Sequence, list[int]]:
+        """Lengthens the spans. Drafts get only memory that is to spare: no one is preempted for them."""
+        decoding, tokens = [], 0
+        for work in step:
+            tokens += len(work.span.tokens)
+            if work.span.start + 1 == len(work.sequence.tokens):
+                decoding.append(self._generations[work.sequence.id])
+        drafts = self._speculator.propose(decoding, tokens) if decoding else {}
+        for work in step if drafts else ():
+            if draft := drafts.get(work.sequence):
+                if self._cache.allocate(work.sequence, work.span.end + len(draft)):
+                    work.span.tokens += draft
+                    work.span.logits += len(draft)
+                else:
+                    del drafts[work.sequence]
+        return drafts
 
-    def _advance(self, generation: Generation, logits: Logits, guesses: list[int]) -> list[Event]:
-        totals, sequence, first = self.totals, generation.sequence, not generation.completion_tokens
+    def _advance(self, work: Work, logits: Logits, draft: list[int]) -> Event | None:
+        totals, sequence = self.totals, work.sequence
+        first = len(sequence.tokens) == sequence.prompt_tokens
         try:
-            delta = generation.advance(logits, guesses)
+            delta = self._generations[sequence.id].advance(logits, draft)
         except Exception as error:
-            log.exception("A request failed")
-            return [self._fail(sequence.id, _as_failure(error))]
+            return self._fail_alone(sequence, error)
+        # Logits were read up to the first rejected draft token. The row's entries from there on are wrong.
+        valid = sequence.next_logits
+        if draft and valid < work.span.end:
+            valid = self._cache.rewind(sequence, valid)
+        self._cache.commit(sequence, valid)
         if delta is None:
-            return []
+            return None
         if first:
-            totals.prompt_tokens += generation.prompt_tokens
+            totals.prompt_tokens += sequence.prompt_tokens
             totals.cached_tokens += sequence.cached
         totals.generation_tokens += len(delta.tokens)
-        totals.draft_tokens += len(guesses)
-        totals.accepted_tokens += len(delta.tokens[1:])
+        if draft:
+            totals.draft_tokens += len(draft)
+            totals.accepted_tokens += len(delta.tokens) - 1
         if delta.finish:
-            self._end(sequence.id, delta.finish.reason)
-        return [delta]
+            self._end(sequence, delta.finish.reason)
+        return delta
 
-    def _fail(self, sequence: int, error: TokenmillError, reason: str = "error") -> Failure:
+    def _fail_alone(self, sequence: Sequence, error: Exception) -> Failure:
+        if isinstance(error, TokenmillError):
+            log.warning("A request failed: %s", error)
+            return self._fail(sequence, error.with_traceback(None))  # The frames would keep the logits alive.
+        log.error("A request failed", exc_info=error)
+        return self._fail(sequence, _as_failure(error))
+
+    def _fail(self, sequence: Sequence, error: TokenmillError, reason: str = "error") -> Failure:
         self._end(sequence, reason)
-        return Failure(sequence, error)
+        return Failure(sequence.id, error)
 
-    def _end(self, sequence: int, reason: str) -> None:
-        self.scheduler.remove(self._generations.pop(sequence).sequence, keep=reason != "error")
+    def _end(self, sequence: Sequence, reason: str) -> None:
+        del self._generations[sequence.id]
+        self._constrained.pop(sequence.id, None)
+        self.scheduler.remove(sequence, keep=reason != "error")
         self.totals.endings[reason] += 1
 
 

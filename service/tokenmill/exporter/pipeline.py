@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from pkgutil import resolve_name
 
 import onnx
 import onnx_ir as ir
 from torch import Tensor
 
+from tokenmill.cache.driver import Driver
 from tokenmill.errors import ExportError
 from tokenmill.exporter import assets
-from tokenmill.exporter.layouts import blocks, dynamic, packed, static
 from tokenmill.exporter.load.checkpoint import Checkpoint, open_checkpoint
 from tokenmill.exporter.load.context import reach_of
 from tokenmill.exporter.passes.editor import Graphs
@@ -20,11 +21,11 @@ from tokenmill.exporter.verify import reference
 from tokenmill.exporter.verify.check import KL_GATES, ROWS, enforce_gate, measure, verify
 from tokenmill.exports.messages import ChildJob, Progress
 from tokenmill.memory_hints import forget_mapped_weights, return_free_memory
-from tokenmill.runtime.decoder import Decoder, RunnerConfig
-from tokenmill.runtime.layouts import DECODERS
+from tokenmill.runtime.layouts import open_runner
+from tokenmill.runtime.runner import RunnerConfig
+from tokenmill.store.layouts import LAYOUTS
 from tokenmill.store.manifest import GRAPH, Manifest, PrecisionPlan, Signature, StoredFile
 
-_LAYOUTS = {"packed": packed.build, "dynamic": dynamic.build, "static": static.build, "blocks": blocks.build}
 # Below the gate, so that a plan chosen on one text passes on another.
 _TUNING_TARGET = 0.7 * KL_GATES["int8"]
 
@@ -39,7 +40,7 @@ def export(job: ChildJob, report: Callable[[Progress], None]) -> None:
     reach = reach_of(checkpoint.config, options.max_context)
 
     report(Progress(stage="Tracing the model", fraction=0.15))
-    graphs = _LAYOUTS[layout](checkpoint, options, reach.context)
+    graphs: Graphs = resolve_name(LAYOUTS[layout].builder)(checkpoint, options, reach.context)
 
     report(Progress(stage="Running transformers for reference", fraction=0.45))
     with sensitivity.recording_inputs(checkpoint, wanted=precision == "int4") as inputs:
@@ -60,7 +61,7 @@ def export(job: ChildJob, report: Callable[[Progress], None]) -> None:
 
     report(Progress(stage="Checking against transformers", fraction=0.7))
     sample = reference.check_sample(checkpoint, reach)
-    verification = verify(_open(job, graphs), sample, precision, same_bits=layout == "packed")
+    verification = verify(_open(job, graphs), sample, precision, same_bits=not LAYOUTS[layout].portable)
     enforce_gate(verification, precision)
     assets.write_tokenizer(checkpoint, job.folder)
     Manifest(
@@ -99,16 +100,18 @@ def _write(
             alignment=4096,
             align_threshold=0,
         )
-        if options.layout != "packed":
+        if LAYOUTS[str(options.layout)].portable:
             onnx.checker.check_model(job.folder / name)
     return_free_memory()
 
 
-def _open(job: ChildJob, graphs: Graphs) -> Decoder:
+def _open(job: ChildJob, graphs: Graphs) -> Driver:
     forget_mapped_weights()
     exact = job.pinned.options.precision == "fp32"
-    config = RunnerConfig(job.folder / GRAPH, graphs.geometry, ROWS, graphs.geometry.context, exact=exact)
-    return DECODERS[str(job.pinned.options.layout)](config)
+    config = RunnerConfig(
+        job.folder / GRAPH, graphs.geometry.shape, ROWS, graphs.geometry.context, exact=exact
+    )
+    return Driver(open_runner(str(job.pinned.options.layout), config))
 
 
 def _describe(plan: PrecisionPlan) -> str:

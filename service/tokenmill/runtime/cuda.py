@@ -1,6 +1,5 @@
 """The cache on a GPU, where every row is real memory at full length."""
 
-from collections.abc import Sequence
 from typing import Any
 from weakref import finalize
 
@@ -8,35 +7,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import ModelFolderError, TokenmillError
-from tokenmill.runtime.cache import CacheMemory, HostCache
-from tokenmill.runtime.decoder import RunnerConfig
+from tokenmill.runtime.row_memory import HostMemory, RowMemory
+from tokenmill.runtime.runner import RunnerConfig
 from tokenmill.runtime.session import INSTALL_CUDA
-from tokenmill.store.manifest import Geometry
+from tokenmill.store.state import ModelShape
 
 _USUAL_SHARE = 0.6  # Of the memory that the weights leave. Activations and other models need the rest.
 
 
-def open_cache(config: RunnerConfig, capacity: int, least_capacity: int) -> CacheMemory:
+def open_memory(config: RunnerConfig, capacity: int, least_capacity: int) -> RowMemory:
     """On a GPU it may have fewer rows than were asked for or, if not even one fits, shorter ones."""
-    geometry = config.geometry
+    shape = config.shape
     if config.provider == "cpu":
-        return HostCache(geometry, config.rows, capacity)
-    tokens = (config.device_bytes or int(free_device_bytes() * _USUAL_SHARE)) // geometry.token_bytes
+        return HostMemory(shape, config.rows, capacity)
+    tokens = (config.device_bytes or int(free_device_bytes() * _USUAL_SHARE)) // shape.token_bytes
     if tokens < least_capacity:
         raise ModelFolderError(f"The GPU has room for a cache of only {tokens} tokens. See --kv-cache-mb.")
     capacity = min(capacity, tokens)
-    return DeviceCache(geometry, min(config.rows, tokens // capacity), capacity)
+    return DeviceMemory(shape, min(config.rows, tokens // capacity), capacity)
 
 
 def free_device_bytes() -> int:
     return int(_call("cudaMemGetInfo")[0])
 
 
-class DeviceCache(CacheMemory):
+class DeviceMemory(RowMemory):
     device = "cuda"
 
-    def __init__(self, geometry: Geometry, rows: int, capacity: int) -> None:
-        super().__init__(geometry, rows, capacity)
+    def __init__(self, shape: ModelShape, rows: int, capacity: int) -> None:
+        super().__init__(shape, rows, capacity)
         self.address = int(_call("cudaMalloc", self.size)[0])
         finalize(self, _call, "cudaFree", self.address).atexit = False
         _call("cudaMemset", self.address, 0, self.size)
@@ -54,7 +53,7 @@ class DeviceCache(CacheMemory):
                 _call("cudaMemset", self.address + start, 0, self.row_bytes)
             _call("cudaDeviceSynchronize")
 
-    def read(self, row: int, length: int) -> Sequence[NDArray[np.floating]]:
+    def read(self, row: int, length: int) -> list[NDArray[np.floating]]:
         tensors = [np.empty((self.shape[2], length, self.shape[4]), self.dtype) for _ in self.starts(row)]
         for tensor, start in zip(tensors, self.starts(row), strict=True):
             self._copy_heads(tensor.ctypes.data, tensor.strides[0], self.address + start, tensor.strides[0])

@@ -1,17 +1,11 @@
-"""The Decoder for each layout of graph."""
+"""Opens a graph with the runner of its layout."""
 
-from collections.abc import Callable
+from pkgutil import resolve_name
 
-from tokenmill.runtime.backends.blocks import BlocksDecoder
-from tokenmill.runtime.backends.packed import PackedDecoder
-from tokenmill.runtime.backends.probing import open_probed
-from tokenmill.runtime.backends.static import StaticDecoder
-from tokenmill.runtime.decoder import GraphDecoder, RunnerConfig
+from tokenmill.runtime.runner import Runner, RunnerConfig
+from tokenmill.store.layouts import traits_of
 
-DECODERS: dict[str, Callable[[RunnerConfig], GraphDecoder]] = {
-    "packed": PackedDecoder,
-    "dynamic": open_probed,
-    "foreign": open_probed,
-    "static": StaticDecoder,
-    "blocks": BlocksDecoder,
-}
+
+def open_runner(layout: str, config: RunnerConfig) -> Runner:
+    runner: Runner = resolve_name(traits_of(layout).runner)(config)
+    return runner

@@ -1,22 +1,25 @@
-"""A loaded model: its decoder, its share of the engine, and the text around it."""
+"""A loaded model: its runner, its share of the engine, and the text around it."""
 
 import logging
+from bisect import bisect_right
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from tokenmill.cache.budget import CacheBudget
-from tokenmill.engine.rows import Rows
-from tokenmill.engine.scheduler import Scheduler
+from tokenmill.cache.interface import Cache
+from tokenmill.cache.kinds import open_cache
 from tokenmill.engine.speculation.draft_model import DraftModel
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.worker import Worker
 from tokenmill.errors import ModelFolderError
 from tokenmill.memory_hints import return_free_memory
-from tokenmill.runtime.decoder import Decoder, Limits, RunnerConfig
-from tokenmill.runtime.layouts import DECODERS
+from tokenmill.runtime.layouts import open_runner
+from tokenmill.runtime.runner import Runner, RunnerConfig
 from tokenmill.runtime.session import Provider
 from tokenmill.serving.planning import Planner
 from tokenmill.serving.prompts import PromptEncoder
 from tokenmill.serving.settings import Settings
+from tokenmill.store.layouts import traits_of
 from tokenmill.store.manifest import TOKENIZER
 from tokenmill.store.spec import ModelSpec
 from tokenmill.text.template import ChatTemplate
@@ -36,28 +39,29 @@ class Model:
         draft: ModelSpec | None,
     ) -> None:
         self.spec, self.names, self.name = spec, names, names[0]
-        self.settings, self._provider = settings, provider
+        self.settings, self._provider, self._budget = settings, provider, budget
         self.requests = 0  # In flight. Counted on the event loop.
-        if (asked := settings.max_context or 0) > spec.geometry.context:
+        if (asked := settings.max_context or 0) > spec.shape.context:
             raise ModelFolderError(
-                f"--max-context is {asked}, but the model's is {spec.geometry.context} tokens."
+                f"--max-context is {asked}, but the model's is {spec.shape.context} tokens."
             )
 
         with ThreadPoolExecutor(1) as beside:  # ONNX Runtime loads without the GIL.
             tokenizer, template = beside.submit(_tokenizer_of, spec), beside.submit(_template_of, spec)
-            decoder = self._open(spec, asked or spec.geometry.context, settings.max_batch)
+            runner = self._open(spec, asked or spec.shape.context, settings.max_batch)
         self.tokenizer = tokenizer.result()
-        drafter = self._drafter(decoder, draft) if draft else None
-        decoder = drafter or decoder
-        self.limits = decoder.limits
-        self.most_requests = self.limits.rows + settings.max_queue
-        self.context = _fit_context(self.limits, budget, insist=bool(asked))
-        scheduler = Scheduler(self.limits, Rows(decoder, budget, keep=settings.prefix_cache))
-        self.worker = Worker(decoder, scheduler, Speculator(self.limits, settings.speculation, drafter))
-
-        self.encoder = PromptEncoder(
-            self.tokenizer, template.result(), self.context, spec.geometry.vocabulary
+        self.limits = limits = runner.limits
+        self.most_requests = limits.rows + settings.max_queue
+        cache = open_cache(runner, budget, keep=settings.prefix_cache)
+        drafter = self._draft_model(draft) if draft else None
+        caches = [cache, drafter.cache] if drafter else [cache]
+        self.context = _fit_context(limits.context, caches, budget, insist=bool(asked))
+        speculator = Speculator(
+            limits, cache.max_rewind, spec.shape.vocabulary, settings.speculation, drafter
         )
+        self.worker = Worker(runner, cache, budget, speculator)
+
+        self.encoder = PromptEncoder(self.tokenizer, template.result(), self.context, spec.shape.vocabulary)
         self.planner = Planner(self.encoder, spec.generation)
 
     @property
@@ -69,22 +73,26 @@ class Model:
         del self.worker
         return_free_memory()
 
-    def _open(self, spec: ModelSpec, context: int, rows: int) -> Decoder:
+    def _open(self, spec: ModelSpec, context: int, rows: int) -> Runner:
         device_bytes = self.settings.kv_cache_mb and self.settings.kv_cache_mb << 20
-        return DECODERS[spec.layout](RunnerConfig.of(spec, rows, context, self._provider, device_bytes))
+        config = RunnerConfig.of(spec, rows, context, self._provider)
+        return open_runner(
+            spec.layout, replace(config, device_bytes=device_bytes, budget_bytes=self._budget.capacity)
+        )
 
-    def _drafter(self, target: Decoder, spec: ModelSpec) -> DraftModel:
+    def _draft_model(self, spec: ModelSpec) -> DraftModel:
         if not self.tokenizer.same_vocabulary(_tokenizer_of(spec)):
             raise ModelFolderError(
                 f"{spec.folder.name} cannot draft for {self.name}: their tokenizers differ."
             )
-        if spec.layout != "packed" or not self.settings.speculation:
+        if traits_of(spec.layout).portable or not self.settings.speculation:
             raise ModelFolderError("A draft model needs the default layout, and speculation to be on.")
-        draft = self._open(spec, target.limits.context, target.limits.rows)
-        if draft.limits.rows < target.limits.rows:
+        runner = self._open(spec, self.limits.context, self.limits.rows)
+        if runner.limits.rows < self.limits.rows:
             raise ModelFolderError("The draft model's cache does not fit the device. Lower --max-batch.")
-        vocabulary = min(self.tokenizer.size, self.spec.geometry.vocabulary)
-        return DraftModel(target, draft, spec.size / self.spec.size, vocabulary)
+        cache = open_cache(runner, self._budget, keep=self.settings.prefix_cache)
+        vocabulary = min(self.tokenizer.size, self.spec.shape.vocabulary, spec.shape.vocabulary)
+        return DraftModel(runner, cache, self._budget, spec.size / self.spec.size, vocabulary)
 
 
 def _tokenizer_of(spec: ModelSpec) -> Tokenizer:
@@ -98,15 +106,18 @@ def _template_of(spec: ModelSpec) -> ChatTemplate | None:
     return ChatTemplate(source, spec.special_tokens, spec.response_template) if source else None
 
 
-def _fit_context(limits: Limits, budget: CacheBudget, insist: bool) -> int:
-    """One request at full length must fit the budget, or it could be paused for ever."""
-    fits = budget.capacity // limits.token_bytes - limits.row_slack
-    if fits < (limits.context if insist else 2):
-        needed = -(-limits.row_bytes(limits.context) // 2**20)
+def _fit_context(context: int, caches: list[Cache], budget: CacheBudget, insist: bool) -> int:
+    """One request at full length must fit the budget, or it could be preempted for ever."""
+
+    def bytes_for(length: int) -> int:
+        return sum(cache.bytes_for(length) for cache in caches)
+
+    fits = bisect_right(range(1, context + 1), budget.capacity, key=bytes_for)
+    if fits < (context if insist else 2):
         raise ModelFolderError(
-            f"A context of {limits.context} tokens needs {needed} MB of cache, "
+            f"A context of {context} tokens needs {-(-bytes_for(context) // 2**20)} MB of cache, "
             f"but --kv-cache-mb is {budget.capacity >> 20}."
         )
-    if fits < limits.context:
-        log.warning("The context is cut from %d to %d tokens to fit --kv-cache-mb.", limits.context, fits)
-    return min(limits.context, fits)
+    if fits < context:
+        log.warning("The context is cut from %d to %d tokens to fit --kv-cache-mb.", context, fits)
+    return fits

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from tokenmill.errors import ModelFolderError
 from tokenmill.json_types import Json
-from tokenmill.store.manifest import CHAT_TEMPLATE, TOKENIZER, GenerationDefaults, Geometry
+from tokenmill.store.manifest import CHAT_TEMPLATE, TOKENIZER, GenerationDefaults
 from tokenmill.store.options import Precision
 from tokenmill.store.spec import ModelSpec
+from tokenmill.store.state import LayerState, ModelShape
 
 _BY_BITS: dict[int, Precision] = {4: "int4", 8: "int8", 16: "fp16", 32: "fp32"}
 
@@ -34,7 +35,7 @@ def foreign_spec(folder: Path, graph: str | None) -> ModelSpec:
         graph=path,
         layout="foreign",
         precision=_precision(folder, path),
-        geometry=_geometry(folder, config),
+        shape=_shape(folder, config),
         generation=_generation(folder, config, special.get("eos_token")),
         special_tokens=special,
         chat_template=_chat_template(folder, tokenizer),
@@ -78,20 +79,18 @@ def _precision(folder: Path, path: Path) -> Precision:
     return "int4" if four_bits else max(sizes, key=sizes.__getitem__, default="fp32")
 
 
-def _geometry(folder: Path, config: Json) -> Geometry:
+def _shape(folder: Path, config: Json) -> ModelShape:
     def number(*names: str) -> int:
         if found := next((config[name] for name in names if config.get(name)), None):
             return int(found)
         raise ModelFolderError(f"{folder} needs the model's config.json, for its {names[0]}.")
 
     heads = number("num_attention_heads", "n_head")
-    return Geometry(
-        layers=number("num_hidden_layers", "n_layer"),
-        heads=heads,
-        kv_heads=config.get("num_key_value_heads") or heads,
-        head_size=config.get("head_dim")
-        or config.get("head_size")
-        or number("hidden_size", "n_embd") // heads,
+    size = config.get("head_dim") or config.get("head_size") or number("hidden_size", "n_embd") // heads
+    kv_heads = config.get("num_key_value_heads") or heads
+    layer = LayerState(heads=heads, kv_heads=kv_heads, key_size=size, value_size=size)
+    return ModelShape(
+        layers=(layer,) * number("num_hidden_layers", "n_layer"),
         vocabulary=number("vocab_size"),
         context=number("max_position_embeddings", "n_positions", "context_length"),
     )

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from tokenmill.errors import ModelFolderError
 from tokenmill.store.options import ExportOptions, Record
+from tokenmill.store.state import LayerState, ModelShape
 
 FORMAT_VERSION = 1
 EXPORTER_VERSION = 2  # Raise it when the same checkpoint would give a different folder.
@@ -38,6 +39,8 @@ class Origin(Record):
 
 
 class Geometry(Record):
+    """How format 1 describes a model: all its layers are alike."""
+
     layers: int
     heads: int
     kv_heads: int
@@ -48,18 +51,25 @@ class Geometry(Record):
     folded: bool = False  # Whether the packed layout's decode lane folds query heads into slots.
 
     @property
-    def vector_bytes(self) -> int:
-        """Of one head's key, or value, for one token."""
-        return self.head_size * (2 if self.cache_type == "float16" else 4)
-
-    @property
-    def token_bytes(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.vector_bytes
+    def shape(self) -> ModelShape:
+        """Format 1 records no windows: its graphs keep every token, and mask those outside."""
+        layer = LayerState(
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            key_size=self.head_size,
+            value_size=self.head_size,
+            cache_type=self.cache_type,
+        )
+        return ModelShape(
+            layers=(layer,) * self.layers,
+            vocabulary=self.vocabulary,
+            context=self.context,
+            folded=self.folded,
+        )
 
 
 def cache_names(prefix: str, geometry: Geometry) -> list[str]:
-    """What graphs call their cache tensors."""
-    return [f"{prefix}.{layer}.{kind}" for layer in range(geometry.layers) for kind in ("key", "value")]
+    return geometry.shape.cache_names(prefix)
 
 
 class GenerationDefaults(Record):

@@ -2,27 +2,27 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from tokenmill.errors import ModelFolderError
 from tokenmill.store.manifest import (
     CHAT_TEMPLATE,
     GRAPH,
     GenerationDefaults,
-    Geometry,
     Manifest,
     Verification,
 )
-from tokenmill.store.options import Layout, Precision
+from tokenmill.store.options import Precision
+from tokenmill.store.state import ModelShape
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     folder: Path
     graph: Path
-    layout: Layout | Literal["foreign"]
+    layout: str  # One of `LAYOUTS`, or "foreign".
     precision: Precision
-    geometry: Geometry
+    shape: ModelShape
     generation: GenerationDefaults
     special_tokens: dict[str, str]
     chat_template: str | None
@@ -45,7 +45,7 @@ def own_spec(folder: Path) -> ModelSpec:
         graph=folder / GRAPH,
         layout=options.layout,
         precision=options.precision,
-        geometry=manifest.geometry,
+        shape=manifest.geometry.shape,
         generation=manifest.generation,
         special_tokens=manifest.special_tokens,
         chat_template=template,

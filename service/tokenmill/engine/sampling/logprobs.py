@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenmill.engine.events import Candidate, Token
 from tokenmill.engine.sampling.sampler import best_of, top_k
-from tokenmill.runtime.decoder import Logits
+from tokenmill.runtime.runner import Logits
 
 
 class Distribution:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import GenerationError
-from tokenmill.runtime.decoder import Logits
+from tokenmill.runtime.runner import Logits
 
 _LANES = 512  # Vocabulary-wide work is first reduced to about this many groups.
 _GREEDY_BELOW = 1e-5
@@ -72,12 +72,12 @@ class Sampler:
 def best_of(logits: Logits) -> int:
     token = int(logits.argmax())
     if not math.isfinite(logits[token]):  # argmax finds a NaN, if there is one.
-        raise GenerationError("the model gave logits that are not finite.")
+        raise GenerationError("The model gave logits that are not finite.")
     return token
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
-    """A number in [0, 1). With no state to advance, pauses and rejected drafts cannot disturb it."""
+    """A number in [0, 1). With no state to advance, preemptions and rejected drafts cannot disturb it."""
     digest = hashlib.blake2b(f"{seed} {choice} {position}".encode(), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
 

@@ -1,38 +1,38 @@
-"""Guesses that a text goes on as it did the last time that it ended this way."""
+"""Drafts what followed the last time that the text ended this way."""
 
 from tokenmill.engine.speculation.acceptance import AcceptanceRate
 
-# The chance that a guess is right, by the number of tokens that match before it.
+# The chance that a draft token is accepted, by the number of tokens that match before it.
 _PRIOR = (0.0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85)
-_LONGEST_SEARCH = 8
+_LONGEST_SEARCH = len(_PRIOR) - 1  # A longer match would be trusted no more.
 _TRUSTED_MATCH = 3  # A shorter match is searched again at each token, in case there is a longer one.
 
 
 class NgramProposer:
-    """Scores itself on every token, guessed or not, so a request that never repeats costs nothing."""
+    """Scores itself on every token, drafted or not, so a request that never repeats gets no drafts."""
 
     def __init__(self, prompt: list[int]) -> None:
         self._text = "".join(map(chr, prompt))  # As a string, for `rfind`.
-        self._odds = AcceptanceRate(_PRIOR)
+        self._acceptance = AcceptanceRate(_PRIOR)
         self._source = self._matched = 0  # The `matched` tokens before `source` are also the last ones.
         self._search()
 
-    def guess(self, tokens: list[int], most: int, threshold: float) -> list[int]:
-        """Guesses for as long as the chance that all of them are right is above the threshold."""
+    def propose(self, tokens: list[int], most: int, threshold: float) -> list[int]:
+        """Drafts for as long as the chance that every token is accepted is above the threshold."""
         for token in tokens[len(self._text) :]:
             self._follow(token)
-        guesses: list[int] = []
+        draft: list[int] = []
         chance, period = 1.0, len(tokens) - self._source
-        while self._matched and len(guesses) < most:
-            chance *= self._odds.of(self._matched + len(guesses))
+        while self._matched and len(draft) < most:
+            chance *= self._acceptance.of(self._matched + len(draft))
             if chance <= threshold:
                 break
-            guesses.append(tokens[self._source + len(guesses) % period])
-        return guesses
+            draft.append(tokens[self._source + len(draft) % period])
+        return draft
 
     def _follow(self, token: int) -> None:
         right = self._matched > 0 and ord(self._text[self._source]) == token
-        self._odds.record(self._matched, right)
+        self._acceptance.record(self._matched, right)
         self._text += chr(token)
         if right and self._matched >= _TRUSTED_MATCH:
             self._source, self._matched = self._source + 1, self._matched + 1

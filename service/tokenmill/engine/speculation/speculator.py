@@ -1,53 +1,83 @@
-"""Adds guessed tokens to a step. A guess is kept only if it equals the sample, so no result changes."""
+"""Adds draft tokens to a step. One is accepted only if it equals the sample, so no result changes."""
 
 import logging
-from weakref import WeakKeyDictionary
+from itertools import takewhile
 
 from tokenmill.engine.costs import break_even_chance
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.draft_model import DraftModel
 from tokenmill.engine.speculation.ngram import NgramProposer
-from tokenmill.runtime.decoder import Limits
+from tokenmill.runtime.runner import Limits
 
 log = logging.getLogger(__name__)
 
-# Attention pads every decoding row to the longest. Past about this many tokens in all, that starts to show.
+# Where attention pads every decoding row to the longest, that shows past about this many tokens in all.
 _PADDED_TOKENS = 96
+_SHORTEST_CAP = 4  # However many rows there are, each may have a span of this length.
+_GOOD_NGRAM_DRAFT = 2  # With this many tokens for free, the draft model is not asked.
+_LEAST_REMAINING = 12  # A reply with fewer tokens to go would not repay the draft model's prefill.
 
 
 class Speculator:
-    def __init__(self, limits: Limits, lookup: bool = True, draft: DraftModel | None = None) -> None:
-        self._limits, self._use_lookup, self._draft = limits, lookup, draft
-        self._lookups: WeakKeyDictionary[Sequence, NgramProposer] = WeakKeyDictionary()
+    def __init__(
+        self,
+        limits: Limits,
+        max_rewind: int,
+        vocabulary: int,
+        ngrams: bool = True,
+        draft_model: DraftModel | None = None,
+    ) -> None:
+        """`max_rewind` is the cache's, and `vocabulary` is how many tokens the model's embedding has."""
+        self._limits, self._vocabulary = limits, vocabulary
+        self._longest_span = min(limits.max_decode_span, max_rewind + 1)
+        self._use_ngrams, self._draft_model = ngrams, draft_model
+        self._proposers: dict[Sequence, NgramProposer] = {}
 
-    def guess(self, decoding: list[Generation], step_tokens: int) -> dict[Sequence, list[int]]:
-        """Guesses for as long as a guess is likely to save more than it costs."""
-        depth = sum(generation.sequence.computed for generation in decoding) // max(len(decoding), 1)
+    def propose(self, decoding: list[Generation], step_tokens: int) -> dict[Sequence, list[int]]:
+        """Drafts for as long as one more token is likely to save more than it costs."""
+        depth = sum([generation.sequence.computed for generation in decoding]) // len(decoding)
         threshold = 0 if self._limits.padded else break_even_chance(depth, step_tokens)
-        longest = min(self._limits.max_decode_span, max(4, _PADDED_TOKENS // max(len(decoding), 1)))
-        guesses: dict[Sequence, list[int]] = {}
+        longest = self._longest_span
+        if not self._limits.mixed_spans:
+            longest = min(longest, max(_SHORTEST_CAP, _PADDED_TOKENS // len(decoding)))
+        drafts: dict[Sequence, list[int]] = {}
         unanswered: dict[Sequence, int] = {}
         for generation in decoding:
-            sequence, most = generation.sequence, min(longest, generation.remaining) - 1
-            if most > 0:
-                forced = generation.grammar.forced()[:most] if generation.grammar else []
-                guesses[sequence] = forced or self._look_up(sequence, most, threshold)
-                if not forced and len(guesses[sequence]) < 2 < generation.remaining // 4:
-                    unanswered[sequence] = most
-        if self._draft and unanswered:
-            try:
-                guesses |= {
-                    s: found for s, found in self._draft.guess(unanswered, threshold).items() if found
-                }
-            except Exception:
-                log.exception("The draft model failed, and is no longer used")
-                self._draft = None
-        return guesses
+            sequence, remaining = generation.sequence, generation.remaining
+            if (most := min(longest, remaining) - 1) <= 0:
+                continue
+            if generation.grammar and (forced := generation.forced()):
+                # A tokenizer may have tokens that the embedding lacks. One of them would fail the whole step.
+                drafts[sequence] = list(takewhile(lambda token: token < self._vocabulary, forced[:most]))
+                continue
+            draft = self._from_ngrams(sequence, most, threshold) if self._use_ngrams else []
+            if draft:
+                drafts[sequence] = draft
+            if self._draft_model and len(draft) < _GOOD_NGRAM_DRAFT and remaining >= _LEAST_REMAINING:
+                unanswered[sequence] = most
+        return drafts | self._from_model(unanswered, threshold) if unanswered else drafts
 
-    def _look_up(self, sequence: Sequence, most: int, threshold: float) -> list[int]:
-        if not self._use_lookup:
-            return []
-        if sequence not in self._lookups:
-            self._lookups[sequence] = NgramProposer(sequence.tokens)
-        return self._lookups[sequence].guess(sequence.tokens, most, threshold)
+    def release(self, sequence: Sequence) -> None:
+        self._proposers.pop(sequence, None)
+        if self._draft_model:
+            self._draft_model.release(sequence)
+
+    def clear_cache(self) -> None:
+        if self._draft_model:
+            self._draft_model.clear_cache()
+
+    def _from_ngrams(self, sequence: Sequence, most: int, threshold: float) -> list[int]:
+        if not (proposer := self._proposers.get(sequence)):
+            proposer = self._proposers[sequence] = NgramProposer(sequence.tokens)
+        return proposer.propose(sequence.tokens, most, threshold)
+
+    def _from_model(self, wanted: dict[Sequence, int], threshold: float) -> dict[Sequence, list[int]]:
+        assert self._draft_model
+        try:
+            return self._draft_model.propose(wanted, threshold)
+        except Exception:
+            log.exception("The draft model failed, and is no longer used")
+            self.clear_cache()
+            self._draft_model = None
+            return {}

@@ -1,17 +1,18 @@
-"""Checks a graph against transformers, through the Decoder that will serve it."""
+"""Checks a graph against transformers, through the runner and the cache that will serve it."""
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, cycle
 
 import torch
 from torch import Tensor
 
+from tokenmill.cache.driver import Driver
 from tokenmill.errors import ExportError
 from tokenmill.exporter.verify.reference import Passage, joined, kl_divergence
-from tokenmill.runtime.decoder import Decoder, Limits, Span
+from tokenmill.runtime.runner import Limits, Span
 from tokenmill.store.manifest import Agreement, Verification
 from tokenmill.store.options import Precision
 
@@ -24,13 +25,13 @@ _LATE = range(256, 512)  # The positions that llama.cpp reports.
 _PAST_WINDOW = "past the window"
 
 
-def verify(decoder: Decoder, sample: list[Passage], precision: Precision, same_bits: bool) -> Verification:
+def verify(runner: Driver, sample: list[Passage], precision: Precision, same_bits: bool) -> Verification:
     """`same_bits` also finds out whether different schedules give the same logits."""
-    parts = measure(decoder, sample)
+    parts = measure(runner, sample)
     gate = (
         f"logits within {FP32_LOGIT_GATE}" if precision == "fp32" else f"mean KL under {KL_GATES[precision]}"
     )
-    repeatable = same_bits and _is_repeatable(decoder, joined(sample, min(1100, decoder.limits.context)))
+    repeatable = same_bits and _is_repeatable(runner, joined(sample, min(1100, runner.limits.context)))
     return Verification(gate=gate, overall=parts.pop("overall"), parts=parts, repeatable=repeatable)
 
 
@@ -47,15 +48,14 @@ def enforce_gate(verification: Verification, precision: Precision) -> None:
             )
 
 
-def measure(decoder: Decoder, sample: list[Passage]) -> dict[str, Agreement]:
+def measure(runner: Driver, sample: list[Passage]) -> dict[str, Agreement]:
     """Agreement over all positions, over each kind of step, and over positions of special interest."""
     found: dict[str, list[Tensor]] = defaultdict(list)
     groups = (sample[first : first + ROWS] for first in range(0, len(sample), ROWS))
-    for step in chain.from_iterable(_schedule(decoder.limits, group) for group in groups):
-        logits = torch.from_numpy(decoder.run(step.spans)).split([span.logits for span in step.spans])
+    for step in chain.from_iterable(_schedule(runner.limits, group) for group in groups):
+        logits = torch.from_numpy(runner.run(step.spans)).split([span.logits for span in step.spans])
         for span, passage, actual in zip(step.spans, step.passages, logits, strict=True):
-            end = span.start + len(span.tokens)
-            positions = torch.arange(end - span.logits, end)
+            positions = torch.arange(span.end - span.logits, span.end)
             errors = _errors(passage.logits[positions - passage.first_scored], actual)
             for name in ("overall", _PAST_WINDOW if passage.first_scored else step.kind):
                 found[name].append(errors)
@@ -127,9 +127,9 @@ def _schedule(limits: Limits, group: list[Passage]) -> Iterator[_Step]:
         yield step("ragged batch", {row: longest if row == rows[-1] else next(sizes) for row in rows})
 
 
-def _is_repeatable(decoder: Decoder, tokens: list[int]) -> bool:
+def _is_repeatable(runner: Driver, tokens: list[int]) -> bool:
     """Whether a text gives the same bits alone in big chunks, and in small ones beside another row."""
-    limits = decoder.limits
+    limits = runner.limits
     digests = []
     for row, pattern in enumerate([[256], [1, 129, 2, 5, 1, 16, 97, 1, 1, 33]]):
         digest, done = hashlib.sha256(), 0
@@ -137,13 +137,13 @@ def _is_repeatable(decoder: Decoder, tokens: list[int]) -> bool:
             _cut(len(tokens), [min(size, limits.max_prefill_span) for size in pattern])
         ):
             neighbour = [Span(ROWS - 1, index // 3, tokens[:1], 0)] if row and index % 3 == 0 else []
-            digest.update(decoder.run([*neighbour, Span(row, done, tokens[done : done + size], size)]).data)
+            digest.update(runner.run([*neighbour, Span(row, done, tokens[done : done + size], size)]).data)
             done += size
         digests.append(digest.digest())
     return digests[0] == digests[1]
 
 
-def _cut(total: int, pattern: Sequence[int]) -> Iterator[int]:
+def _cut(total: int, pattern: list[int]) -> Iterator[int]:
     for size in cycle(pattern):
         if total <= 0:
             return

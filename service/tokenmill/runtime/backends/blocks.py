@@ -1,15 +1,14 @@
-"""The Decoder for the blocks layout. It stands in for an NPU's host program, one row at a time."""
+"""The runner for the blocks layout. It stands in for an NPU's host program, one row at a time."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.runtime.backends.grouping import run_in_groups
-from tokenmill.runtime.backends.in_place import InPlaceDecoder
-from tokenmill.runtime.cache import HostCache, page_tokens
-from tokenmill.runtime.decoder import Limits, Logits, RunnerConfig, Span
+from tokenmill.runtime.backends.in_place import InPlaceRunner
+from tokenmill.runtime.row_memory import HostMemory, os_page_tokens
+from tokenmill.runtime.runner import Limits, Logits, RowSize, RunnerConfig, Span
 from tokenmill.runtime.session import open_session
 
 States = NDArray[np.float32]
@@ -17,22 +16,22 @@ _HIDDEN = np.float32(-1e30)
 _SHORT_PROMPT = 4  # Up to this many short calls are quicker than the one call at full length.
 
 
-class BlocksDecoder(InPlaceDecoder):
+class BlocksRunner(InPlaceRunner):
     def __init__(self, config: RunnerConfig) -> None:
-        geometry, folder = config.geometry, config.graph.parent
+        shape, folder = config.shape, config.graph.parent
         self._embedding, self._head = (
             open_session(folder / f"{n}.onnx", config.provider) for n in ("embedding", "lm_head")
         )
         self._prefill, self._cached = (
             [
                 open_session(folder / f"{kind}_{layer}.onnx", config.provider)
-                for layer in range(geometry.layers)
+                for layer in range(len(shape.layers))
             ]
             for kind in ("block", "block_cache")
         )
-        self._length, self._width = geometry.context, self._embedding.get_inputs()[0].shape[1]
-        self._vocabulary = geometry.vocabulary
-        self._cache = cache = HostCache(geometry, config.rows, self._length)
+        self._length, self._width = shape.context, self._embedding.get_inputs()[0].shape[1]
+        self._vocabulary = shape.vocabulary
+        self._memory = cache = HostMemory(shape, config.rows, self._length)
         self._tensors = cache.tensors
         # The engine samples from the logits, so the head's own sampling only needs valid inputs.
         self._sampling = {
@@ -44,12 +43,11 @@ class BlocksDecoder(InPlaceDecoder):
             context=config.context,
             max_prefill_span=self._length,
             max_decode_span=self._width,
-            token_bytes=geometry.token_bytes,
-            row_slack=self._width + page_tokens(geometry),
             padded=True,
         )
+        self.row_size = RowSize(shape.token_bytes, slack=self._width + os_page_tokens(shape))
 
-    def run(self, spans: Sequence[Span]) -> Logits:
+    def run(self, spans: list[Span]) -> Logits:
         return run_in_groups(spans, lambda span: span.row, lambda alone: self._run_span(alone[0])[None])
 
     def _run_span(self, span: Span) -> Logits:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill.errors import ModelFolderError
 from tokenmill.runtime.session import ort
-from tokenmill.store.manifest import Geometry
+from tokenmill.store.state import ModelShape
 
 _CACHE = re.compile(
     r"(?=.*(?:past|present|cache|output))(?=.*?(?P<layer>\d+))(?=.*(?<![a-z])(?P<kind>key|value)s?(?![a-z]))"
@@ -34,7 +34,7 @@ class Port:
 
 
 class GraphInputs:
-    def __init__(self, session: ort.InferenceSession, geometry: Geometry) -> None:
+    def __init__(self, session: ort.InferenceSession, shape: ModelShape) -> None:
         inputs = [_port(value) for value in session.get_inputs()]
         self.plain = {port.name: port for port in inputs if port.name in _PLAIN}
         self.pasts = _caches([port for port in inputs if port.name not in _PLAIN])
@@ -43,28 +43,34 @@ class GraphInputs:
         outputs = [_port(value) for value in session.get_outputs()]
         self.logits = next((port for port in outputs if port.name == "logits"), outputs[0])
         width = self.logits.shape[-1] if self.logits.shape else None
-        self.vocabulary = width if isinstance(width, int) else geometry.vocabulary
+        self.vocabulary = width if isinstance(width, int) else shape.vocabulary
         self.presents = _caches(outputs)
-        if "input_ids" not in self.plain or not len(self.pasts) == len(self.presents) == 2 * geometry.layers:
+        if "input_ids" not in self.plain or not len(self.pasts) == len(self.presents) == 2 * len(
+            shape.layers
+        ):
             raise ModelFolderError(
                 f"A decoder needs input_ids, and a key and a value in and out for each of "
-                f"{geometry.layers} layers. This graph has {len(self.pasts)} in and {len(self.presents)} out."
+                f"{len(shape.layers)} layers. "
+                f"This graph has {len(self.pasts)} in and {len(self.presents)} out."
             )
         for port in self.pasts:
             if len(port.shape) != 4 or isinstance(port.shape[2], int):
                 raise ModelFolderError(
                     f"The input {port.name!r} is not shaped [batch, heads, any length, size]."
                 )
-        self._usual = (geometry.kv_heads, geometry.head_size)
+        # From the config, for the sizes that the graph leaves open.
+        self._usual = [
+            (layer.kv_heads, size) for layer in shape.layers for size in (layer.key_size, layer.value_size)
+        ]
 
     def empty_cache(self) -> list[np.ndarray]:
         """For one row: `[heads, 0, head_size]` each."""
         sizes = [
             [
                 size if isinstance(size, int) else usual
-                for size, usual in zip(port.shape[1::2], self._usual, strict=True)
+                for size, usual in zip(port.shape[1::2], usuals, strict=True)
             ]
-            for port in self.pasts
+            for port, usuals in zip(self.pasts, self._usual, strict=True)
         ]
         return [
             np.zeros((heads, 0, size), port.dtype)

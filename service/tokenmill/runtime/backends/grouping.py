@@ -1,16 +1,16 @@
 """For layouts whose batches are rectangles: splits a step into batches, and joins their logits."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.runtime.decoder import Logits, Span
+from tokenmill.runtime.runner import Logits, Span
 
 
 def run_in_groups(
-    spans: Sequence[Span],
+    spans: list[Span],
     key: Callable[[Span], Hashable],
     run: Callable[[list[Span]], NDArray[np.floating]],
 ) -> Logits:

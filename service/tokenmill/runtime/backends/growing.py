@@ -1,6 +1,6 @@
-"""The Decoder for graphs that return a longer cache from each call: the dynamic layout, and other tools'."""
+"""The runner for graphs that return a longer cache from each call: the dynamic layout, and other tools'."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Literal
 
 import numpy as np
@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from tokenmill.errors import GenerationError
 from tokenmill.runtime.backends.graph_inputs import GraphInputs
 from tokenmill.runtime.backends.grouping import run_in_groups
-from tokenmill.runtime.decoder import Limits, Logits, RunnerConfig, Span
+from tokenmill.runtime.runner import Limits, Logits, RowSize, RunnerConfig, Span
 from tokenmill.runtime.session import open_session
 
 # Which rows may share a call: none, those of one length, or any, with the shorter pasts padded on that side.
 Batching = Literal["none", "equal", "left", "right"]
 
 
-class GrowingDecoder:
+class GrowingRunner:
     """Starts out trusting the graph with nothing. `probing.py` finds out what more it can do."""
 
     batching: Batching = "none"
@@ -25,25 +25,28 @@ class GrowingDecoder:
 
     def __init__(self, config: RunnerConfig) -> None:
         self.session = open_session(config.graph, config.provider)
-        self.inputs = inputs = GraphInputs(self.session, config.geometry)
-        self._placement, self._empty = config, inputs.empty_cache()
+        self.inputs = inputs = GraphInputs(self.session, config.shape)
+        self._config, self._empty = config, inputs.empty_cache()
         self._rows: dict[int, list[np.ndarray]] = {}  # Never written to, so rows may share them.
         self._outputs = [port.name for port in (inputs.logits, *inputs.presents)]
 
     @property
     def limits(self) -> Limits:
-        token_bytes = sum(empty.shape[0] * empty.shape[2] * empty.itemsize for empty in self._empty)
         max_decode_span = 8 if self.continues_with_several and self.gives_all_logits else 1
         return Limits(
-            rows=self._placement.rows,
-            context=self._placement.context,
+            rows=self._config.rows,
+            context=self._config.context,
             max_prefill_span=256,
             max_decode_span=max_decode_span,
-            token_bytes=3 * token_bytes,  # In a call, a row is there as itself, padded, and extended.
-            row_slack=max_decode_span,
         )
 
-    def run(self, spans: Sequence[Span]) -> Logits:
+    @property
+    def row_size(self) -> RowSize:
+        token_bytes = sum(empty.shape[0] * empty.shape[2] * empty.itemsize for empty in self._empty)
+        # In a call, a row is there as itself, padded, and extended.
+        return RowSize(3 * token_bytes, slack=self.limits.max_decode_span)
+
+    def run(self, spans: list[Span]) -> Logits:
         return run_in_groups(spans, self._group_of, self._run_group)
 
     def copy(self, source: int, target: int, start: int, end: int) -> None:

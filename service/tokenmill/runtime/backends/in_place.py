@@ -1,21 +1,19 @@
-"""The part of a Decoder that is the same wherever the cache is one block of memory."""
-
-from collections.abc import Sequence
+"""The part of a runner that is the same wherever the cache is one block of memory."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.runtime.cache import CacheMemory
+from tokenmill.runtime.row_memory import RowMemory
 
 
-class InPlaceDecoder:
-    _cache: CacheMemory
+class InPlaceRunner:
+    _memory: RowMemory
 
     def copy(self, source: int, target: int, start: int, end: int) -> None:
-        self._cache.copy(source, target, start, end)
+        self._memory.copy(source, target, start, end)
 
     def truncate(self, row: int, length: int) -> None:
-        self._cache.release(row, length)
+        self._memory.release(row, length)
 
-    def read(self, row: int, length: int) -> Sequence[NDArray[np.floating]]:
-        return self._cache.read(row, length)
+    def read(self, row: int, length: int) -> list[NDArray[np.floating]]:
+        return self._memory.read(row, length)

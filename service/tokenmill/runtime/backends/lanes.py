@@ -11,14 +11,14 @@ differ. Spare slots repeat the row's last token, are masked from the real querie
 past the row's end that the next step overwrites.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.runtime.decoder import Span
-from tokenmill.store.manifest import Geometry, cache_names
+from tokenmill.runtime.runner import Span
+from tokenmill.store.manifest import Geometry
+from tokenmill.store.state import ModelShape
 
 Indices = NDArray[np.int64]
 
@@ -32,22 +32,23 @@ class Route:
 
 
 class Lane:
-    def __init__(self, name: str, geometry: Geometry, fold: int) -> None:
+    def __init__(self, name: str, shape: ModelShape, fold: int) -> None:
         self.name, self.fold = name, fold
-        self.heads = geometry.heads // fold  # Query heads in one slot.
-        self._token_vectors = geometry.heads + 2 * geometry.kv_heads
+        layer = shape.uniform_layer()
+        self.heads = layer.heads // fold  # Query heads in one slot.
+        self._token_vectors = layer.heads + 2 * layer.kv_heads
         self._query_heads = np.arange(self.heads) * fold
-        self._cache_heads = np.arange(geometry.heads, self._token_vectors)
-        head = np.arange(geometry.heads)
+        self._cache_heads = np.arange(layer.heads, self._token_vectors)
+        head = np.arange(layer.heads)
         self._return_offsets = head % fold * self.heads + head // fold
-        self.cache_inputs = cache_names(f"{name}.past", geometry)
-        self.cache_outputs = cache_names(f"{name}.present", geometry)
+        self.cache_inputs = shape.cache_names(f"{name}.past")
+        self.cache_outputs = shape.cache_names(f"{name}.present")
         self.idle = self.route([], [])
 
     def slots(self, tokens: int) -> int:
         return (tokens * self.fold + 1) // 2 * 2
 
-    def route(self, spans: Sequence[Span], offsets: Sequence[int]) -> Route:
+    def route(self, spans: list[Span], offsets: list[int]) -> Route:
         """`offsets` says where each span starts among the packed tokens. No spans make one idle row."""
         used = [span.row for span in spans] or [0]
         rows = range(min(used), max(used) + 1)
@@ -89,7 +90,13 @@ class Lane:
         )
 
 
-def lanes_of(geometry: Geometry) -> tuple[Lane, Lane]:
+def lanes_for(shape: ModelShape) -> tuple[Lane, Lane]:
     """The prefill lane and the decode lane, in the order in which the graph joins their outputs."""
-    fold = geometry.heads // geometry.kv_heads if geometry.folded else 1
-    return Lane("prefill", geometry, 1), Lane("decode", geometry, fold)
+    layer = shape.uniform_layer()
+    fold = layer.heads // layer.kv_heads if shape.folded else 1
+    return Lane("prefill", shape, 1), Lane("decode", shape, fold)
+
+
+def lanes_of(geometry: Geometry) -> tuple[Lane, Lane]:
+    """For the exporter, which describes the graph as format 1 stores it."""
+    return lanes_for(geometry.shape)

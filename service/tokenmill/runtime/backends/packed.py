@@ -1,45 +1,45 @@
-"""The Decoder for the default layout: packed tokens, and a cache that attention writes in place."""
+"""The runner for the default layout: packed tokens, and a cache that attention writes in place."""
 
-from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
 
 from tokenmill.memory_hints import on_huge_pages
-from tokenmill.runtime.backends.in_place import InPlaceDecoder
-from tokenmill.runtime.backends.lanes import Lane, lanes_of
-from tokenmill.runtime.cache import page_tokens, whole_pages
-from tokenmill.runtime.cuda import open_cache
-from tokenmill.runtime.decoder import Limits, Logits, RunnerConfig, Span
+from tokenmill.runtime.backends.in_place import InPlaceRunner
+from tokenmill.runtime.backends.lanes import Lane, lanes_for
+from tokenmill.runtime.cuda import open_memory
+from tokenmill.runtime.row_memory import os_page_tokens, whole_os_pages
+from tokenmill.runtime.runner import Limits, Logits, RowSize, RunnerConfig, Span
 from tokenmill.runtime.session import open_session
 
 MAX_PREFILL_SPAN = 512
 MAX_DECODE_SPAN = 32
 
 
-class PackedDecoder(InPlaceDecoder):
+class PackedRunner(InPlaceRunner):
     def __init__(self, config: RunnerConfig) -> None:
-        geometry = config.geometry
-        self._lanes = prefill, decode = lanes_of(geometry)
+        shape = config.shape
+        self._lanes = prefill, decode = lanes_for(shape)
         with on_huge_pages():
             self._session = open_session(config.graph, config.provider)
         self._binding = self._session.io_binding()
         # The operator wants room for the step's widest span after every row's last token.
         spare = max(prefill.slots(MAX_PREFILL_SPAN), decode.slots(MAX_DECODE_SPAN))
-        self._cache = open_cache(config, whole_pages(geometry, config.context + spare), spare + 2)
+        self._memory = open_memory(config, whole_os_pages(shape, config.context + spare), spare + 2)
         self._bound: dict[Lane, range] = {}
-        self._logits = np.empty((1, geometry.vocabulary), np.float32)
+        self._logits = np.empty((1, shape.vocabulary), np.float32)
         self.limits = Limits(
-            rows=self._cache.rows,
-            context=min(config.context, self._cache.shape[3] - spare),
+            rows=self._memory.rows,
+            context=min(config.context, self._memory.shape[3] - spare),
             max_prefill_span=MAX_PREFILL_SPAN,
             max_decode_span=MAX_DECODE_SPAN,
             repeatable=config.repeatable,
-            token_bytes=geometry.token_bytes,
-            row_slack=decode.slots(MAX_DECODE_SPAN) + page_tokens(geometry),
+        )
+        self.row_size = RowSize(
+            shape.token_bytes, slack=decode.slots(MAX_DECODE_SPAN) + os_page_tokens(shape)
         )
 
-    def run(self, spans: Sequence[Span]) -> Logits:
+    def run(self, spans: list[Span]) -> Logits:
         ends = list(accumulate(len(span.tokens) for span in spans))
         wanted = [
             index for span, end in zip(spans, ends, strict=True) for index in range(end - span.logits, end)
@@ -63,7 +63,7 @@ class PackedDecoder(InPlaceDecoder):
         self._session.run_with_iobinding(self._binding)
         return logits
 
-    def _route(self, spans: Sequence[Span], offsets: list[int]) -> dict[str, np.ndarray]:
+    def _route(self, spans: list[Span], offsets: list[int]) -> dict[str, np.ndarray]:
         """Binds each lane to its cache rows, and gives the inputs that lead the tokens through it."""
         long = [index for index, span in enumerate(spans) if len(span.tokens) > self.limits.max_decode_span]
         short = [index for index in range(len(spans)) if index not in long]
@@ -73,7 +73,8 @@ class PackedDecoder(InPlaceDecoder):
         for lane, members in zip(self._lanes, (long, short), strict=True):
             own_spans, own_offsets = [spans[i] for i in members], [offsets[i] for i in members]
             route = lane.route(own_spans, own_offsets) if members else lane.idle
-            if members or len(self._bound.get(lane, ())) != 1:  # An idle lane may stay on any one row.
+            # A lane with no spans writes nothing, so whichever single row it is bound to will do.
+            if members or len(self._bound.get(lane, ())) != 1:
                 self._bind_cache(lane, route.rows)
             tokens = [token for index in members for token in range(offsets[index], offsets[index + 1])]
             returns[tokens] = route.returns + vectors
@@ -83,5 +84,8 @@ class PackedDecoder(InPlaceDecoder):
 
     def _bind_cache(self, lane: Lane, rows: range) -> None:
         if self._bound.get(lane) != rows:
-            self._cache.bind(self._binding, lane.cache_inputs, lane.cache_outputs, rows)
+            self._memory.bind(self._binding, lane.cache_inputs, lane.cache_outputs, rows)
             self._bound[lane] = rows
+
+
+PackedDecoder = PackedRunner

@@ -1,41 +1,35 @@
-"""The Decoder for the static layout."""
-
-from collections.abc import Sequence
+"""The runner for the static layout."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.runtime.backends.grouping import run_in_groups
-from tokenmill.runtime.backends.in_place import InPlaceDecoder
-from tokenmill.runtime.cache import page_tokens
-from tokenmill.runtime.cuda import open_cache
-from tokenmill.runtime.decoder import Limits, Logits, RunnerConfig, Span
+from tokenmill.runtime.backends.in_place import InPlaceRunner
+from tokenmill.runtime.cuda import open_memory
+from tokenmill.runtime.row_memory import os_page_tokens
+from tokenmill.runtime.runner import Limits, Logits, RowSize, RunnerConfig, Span
 from tokenmill.runtime.session import open_session
-from tokenmill.store.manifest import cache_names
 
 _MAX_DECODE_SPAN = 8
 
 
-class StaticDecoder(InPlaceDecoder):
+class StaticRunner(InPlaceRunner):
     def __init__(self, config: RunnerConfig) -> None:
-        geometry = config.geometry
+        shape = config.shape
         self._session = open_session(config.graph, config.provider)
         self._binding = self._session.io_binding()
-        self._cache = cache = open_cache(config, geometry.context, geometry.context)
-        cache.bind(
-            self._binding, cache_names("cache", geometry), cache_names("updated", geometry), range(cache.rows)
-        )
+        self._memory = cache = open_memory(config, shape.context, shape.context)
+        cache.bind(self._binding, shape.cache_names("cache"), shape.cache_names("updated"), range(cache.rows))
         self.limits = Limits(
             rows=cache.rows,
             context=config.context,
             max_prefill_span=256,
             max_decode_span=_MAX_DECODE_SPAN,
-            token_bytes=geometry.token_bytes,
-            row_slack=_MAX_DECODE_SPAN + page_tokens(geometry),
         )
-        self._vocabulary = geometry.vocabulary
+        self.row_size = RowSize(shape.token_bytes, slack=_MAX_DECODE_SPAN + os_page_tokens(shape))
+        self._vocabulary = shape.vocabulary
 
-    def run(self, spans: Sequence[Span]) -> Logits:
+    def run(self, spans: list[Span]) -> Logits:
         return run_in_groups(spans, lambda span: len(span.tokens), self._run_batch)
 
     def _run_batch(self, spans: list[Span]) -> NDArray[np.floating]:

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from tokenmill.errors import ModelFolderError, TokenmillError
 from tokenmill.runtime import cuda, session
-from tokenmill.runtime.cache import HostCache
-from tokenmill.runtime.decoder import RunnerConfig
+from tokenmill.runtime.row_memory import HostMemory
+from tokenmill.runtime.runner import RunnerConfig
 from tokenmill.store.manifest import Geometry
 
-GEOMETRY = Geometry(layers=2, heads=4, kv_heads=2, head_size=64, vocabulary=9, context=48)
+SHAPE = Geometry(layers=2, heads=4, kv_heads=2, head_size=64, vocabulary=9, context=48).shape
 ROW, PLACE = st.integers(0, 2), st.integers(0, 48)
 
 
@@ -37,7 +37,7 @@ class HostMemoryAsCuda:
         return [0]
 
     def cudaMemGetInfo(self):
-        return 0, 1000 * GEOMETRY.token_bytes, 2**40
+        return 0, 1000 * SHAPE.token_bytes, 2**40
 
     def cudaDeviceSynchronize(self, *_):
         return [0]
@@ -45,13 +45,13 @@ class HostMemoryAsCuda:
     cudaFree = cudaDeviceSynchronize
 
 
-@pytest.mark.parametrize(("kind", "capacity"), [(HostCache, 48), (HostCache, 50), (cuda.DeviceCache, 48)])
+@pytest.mark.parametrize(("kind", "capacity"), [(HostMemory, 48), (HostMemory, 50), (cuda.DeviceMemory, 48)])
 @given(st.lists(st.tuples(st.booleans(), ROW, ROW, PLACE, PLACE), max_size=8))
 def test_copies_and_releases_touch_only_their_own_tokens(kind, capacity, actions):
     runtime = HostMemoryAsCuda()
     with patch.object(cuda, "_runtime", lambda: runtime):
-        cache = kind(GEOMETRY, 3, capacity)
-        memory = cache.tensors if kind is HostCache else runtime.memory.reshape(cache.shape)
+        cache = kind(SHAPE, 3, capacity)
+        memory = cache.tensors if kind is HostMemory else runtime.memory.reshape(cache.shape)
         memory[:] = expected = np.random.default_rng(0).random(cache.shape, np.float32)
         lengths = [48] * 3
         for is_copy, source, row, *places in actions:
@@ -71,7 +71,7 @@ def test_copies_and_releases_touch_only_their_own_tokens(kind, capacity, actions
 def test_memory_follows_the_tokens_in_use():
     resident = lambda: psutil.Process().memory_info().rss / 2**20  # noqa: E731
     before = resident()
-    cache = HostCache(GEOMETRY, 64, 2**18)  # 32 GB of address space.
+    cache = HostMemory(SHAPE, 64, 2**18)  # 32 GB of address space.
     cache.tensors[:, 5, :, : 2**15] = 1
     assert resident() - before == pytest.approx(64, abs=8)
     cache.release(5, 16)
@@ -80,12 +80,12 @@ def test_memory_follows_the_tokens_in_use():
 
 def test_a_gpu_cache_is_sized_from_free_memory(monkeypatch):
     monkeypatch.setattr(cuda, "_runtime", HostMemoryAsCuda)
-    monkeypatch.setattr(cuda, "DeviceCache", HostCache)
-    config = RunnerConfig(None, GEOMETRY, rows=32, context=0, provider="cuda")
-    assert cuda.open_cache(config, 100, 10).shape[1::2] == (6, 100)
-    assert cuda.open_cache(config, 5000, 10).shape[1::2] == (1, 600)
+    monkeypatch.setattr(cuda, "DeviceMemory", HostMemory)
+    config = RunnerConfig(None, SHAPE, rows=32, context=0, provider="cuda")
+    assert cuda.open_memory(config, 100, 10).shape[1::2] == (6, 100)
+    assert cuda.open_memory(config, 5000, 10).shape[1::2] == (1, 600)
     with pytest.raises(ModelFolderError, match="only 600 tokens"):
-        cuda.open_cache(config, 5000, 5000)
+        cuda.open_memory(config, 5000, 5000)
 
 
 @pytest.mark.skipif(session.choose_provider("auto") == "cuda", reason="This installation has CUDA.")
