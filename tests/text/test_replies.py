@@ -1,14 +1,16 @@
 import json
+import os
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.tiny import CHATML
 from tokenmill.text.forced_calls import ForcedCallParser
 from tokenmill.text.marked_replies import MarkedParser
 from tokenmill.text.parts import joined
+from tokenmill.text.reply_formats import ReplyFormat, call_format, family_format
 from tokenmill.text.template import Chat, ChatTemplate
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
@@ -97,3 +99,74 @@ def test_tools_reach_a_model_whose_template_has_no_place_for_them():
     assert json.dumps(PARAMETERS) in prompt
     assert '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>' in prompt
     assert "user\n<tool_response>Rain</tool_response>" in prompt
+
+
+OWN = {
+    "start_anchor": "BOT:",
+    "fields": {
+        "tool_calls": {"open": "((", "close": "))", "content": "json", "repeats": True},
+        "content": {"content": "text"},
+    },
+}
+FRAGMENTS = st.sampled_from(
+    [
+        *(
+            "<tool_call>",
+            "</tool_call>",
+            "<function=weather>",
+            "</function>",
+            "<parameter=days>",
+            "</parameter>",
+        ),
+        *("[TOOL_CALLS]", "<|tool_call|>", "<|python_tag|>", "<think>", "</think>", "((", "))", "<", "<tool"),
+        *(
+            BODY,
+            XML,
+            '{"name": "weather", "arguments": ',
+            '{"name"',
+            '"\\ud800"',
+            "NaN",
+            "1e999",
+            "null",
+            "2",
+        ),
+        *("{", "}", "[", "]", '"', ",", " ", "\n", "é", "\0", "[" * 2000, "9" * 5000),
+    ]
+)
+REPLIES = st.lists(FRAGMENTS, max_size=12).map("".join)
+ODD_TYPES = st.sampled_from([{"type": "integer"}, {"type": "array"}, {"anyOf": 5}, {"type": [[]]}, None])
+FAMILIES = ["<tool_call>", "<function=", "[TOOL_CALLS]", "<|tool_call|>", "<|python_tag|>", "own"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 100)))
+@given(reply=REPLIES, cuts=CUTS, days=ODD_TYPES)
+@example(reply=XML, cuts=[], days={"anyOf": 5})
+@example(reply=XML.replace("2", "[" * 2000), cuts=[], days={"type": "array"})
+@example(reply="So (({broken)) and more", cuts=[7], days=None)
+def test_any_reply_is_read_the_same_wherever_the_pieces_fall(family, reply, cuts, days):
+    tools = [
+        {"type": "function", "function": {"name": "weather", "parameters": {"properties": {"days": days}}}}
+    ]
+    format = (
+        ReplyFormat(OWN, "BOT:") if family == "own" else family_format("<think>", "", call_format(family))
+    )
+    parts = parse(MarkedParser(format, tools, 9), reply, cuts)
+    assert parts == parse(MarkedParser(format, tools, 9), reply, [])
+    for kind, text in parts:
+        text.encode()
+        assert kind in ("text", "reasoning") or isinstance(json.loads(text), dict)
+
+
+@given(CUTS)
+def test_a_call_that_breaks_its_own_template_loses_no_text(cuts):
+    parser = MarkedParser(ReplyFormat(OWN, "BOT:"), TOOLS, 9)
+    assert parse(parser, f"(({BODY})) So (({{broken)) and more", cuts) == [
+        CALL,
+        ("text", "So{broken)) and more"),
+    ]
+
+
+@given(REPLIES, CUTS)
+def test_any_text_is_read_as_the_same_forced_calls(reply, cuts):
+    assert parse(ForcedCallParser(), reply, cuts) == parse(ForcedCallParser(), reply, [])

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from tokenmill.text.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"  # What a character decodes to until its last byte has come.
-_CONTEXT = 8
-_LONGEST_WINDOW = 64
+_CONTEXT = 8  # Tokens. Twice the most that one character takes, at a byte each.
+_LONGEST_WINDOW = 64  # Tokens. Bounds the work for each token when a model writes only invalid bytes.
 
 
 class Detokenizer:
@@ -30,7 +30,7 @@ class Detokenizer:
         text = self._decode(self._window)
         finished = text.rstrip(_UNFINISHED)
         if len(self._window) >= _LONGEST_WINDOW and len(text) - len(finished) > _LONGEST_WINDOW // 2:
-            finished = text  # No character is this long. These bytes are not text and never will be.
+            finished = text  # Too long to be an unfinished character, so these bytes are invalid.
         new = finished[self._given :]
         self._given += len(new)
         if new and finished == text and len(self._window) > 2 * _CONTEXT:
@@ -38,7 +38,7 @@ class Detokenizer:
         return new
 
     def _restart(self, context: list[int]) -> None:
-        # Start at a whole character: a byte-fallback decoder spoils a whole run of bytes for one stray byte.
+        # Start on a character's first byte. One stray byte makes a byte-fallback decoder reject them all.
         whole = (
             start
             for start in range(len(context))

@@ -39,6 +39,7 @@ class ForcedCallParser:
                 return []
             self._call, self._unread = Call(self._calls, head[1]), self._unread[head.end() :]
             self._calls += 1
-        arguments = self._unread.removesuffix("}")  # Which may be the brace that closes the line.
+        # A last brace is held back, because it may close the call and not the arguments.
+        arguments = self._unread.removesuffix("}")
         self._unread = self._unread[len(arguments) :]
         return [Part("arguments", arguments, self._call)] if arguments or opened else []

@@ -11,21 +11,28 @@ THINK, END_THINK = "<think>", "</think>"
 
 # A body that should be JSON is read as text, so that one that is not can stay in the reply.
 _TAGGED: Json = {"open": "<tool_call>", "close": "</tool_call>", "content": "text"}
+# Repeats in an opening pattern are bounded, because text that may yet match is scanned again at each token.
 _XML: Json = {
-    "open_pattern": r"<tool_call>\s*<function=(?P<name>[\w.-]+)>",
+    "open_pattern": r"<tool_call>\s{0,64}<function=(?P<name>[\w.:-]{1,128})>",
     "close": "</tool_call>",
     "content": "xml-inline",
-    "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"},
+    # (*SKIP) ends the search at the first tag that never closes. Trying each later one takes quadratic time.
+    "content_args": {
+        "tag_pattern": r"<parameter=(?P<key>[^<>]+)>\n?(?P<value>.*?)(?:\n?</parameter>|\Z(*SKIP)(*FAIL))"
+    },
     "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
 }
-# By a mark that the family's chat template holds. The first that is found counts.
+# A family is recognized by a mark in its chat template. The first match wins.
 _CALL_FORMATS: list[tuple[str, Json]] = [
     ("<function=", _XML),  # Qwen3-Coder
     ("<tool_call>", _TAGGED),  # Hermes, Qwen, SmolLM3, Granite 4
     ("[TOOL_CALLS]", {"open": "[TOOL_CALLS]", "content": "text"}),  # Mistral
     ("<|tool_call|>", {"open": "<|tool_call|>", "content": "text"}),  # Granite 3, Phi-4-mini
     # Llama 3
-    ("<|python_tag|>", {"open_pattern": r'<\|python_tag\|>|\A\s*(?=\{\s*"name")', "content": "text"}),
+    (
+        "<|python_tag|>",
+        {"open_pattern": r'<\|python_tag\|>|\A\s{0,64}(?=\{\s{0,64}"name")', "content": "text"},
+    ),
 ]
 
 
@@ -43,7 +50,7 @@ def call_format(chat_template: str) -> Json | None:
 
 
 def family_format(chat_template: str, prompt: str, calls: Json | None) -> ReplyFormat | None:
-    """For a checkpoint with no response template of its own. None if there is nothing to look for."""
+    """For a checkpoint with no response template. None if its replies mark neither calls nor reasoning."""
     fields: Json = {TOOL_CALLS: {**calls, "repeats": True}} if calls else {}
     if END_THINK in chat_template or THINK in chat_template:
         fields[REASONING[0]] = {"open": THINK, "close": END_THINK, "content": "text"}
