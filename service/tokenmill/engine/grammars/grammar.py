@@ -1,98 +1,53 @@
-"""Structured output, on llguidance: which tokens may come next, and which must."""
+"""A grammar as the engine sees it: which tokens may come next, and which must."""
 
-import json
-from dataclasses import dataclass
-from typing import Any, Literal
-
-import llguidance
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLTokenizer
 
-from tokenmill.errors import GenerationError, InvalidRequestError
+from tokenmill.engine.grammars.constraint import Constraint
+from tokenmill.engine.grammars.matcher import Matcher, Vocabulary
+from tokenmill.engine.grammars.sandboxed import SandboxedMatcher
 from tokenmill.runtime.decoder import Logits
 
-LARGEST_GRAMMAR = 100_000  # Characters.
+__all__ = ["Constraint", "Grammar"]
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # Otherwise errors quote the user's text.
-# One fixed layout. A model that likes whitespace could otherwise write it until its tokens run out.
-_JSON_LAYOUT = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "lenient": False,  # A keyword that cannot be enforced is an error.
-    "coerce_one_of": False,
-}
 # For each byte of a mask, what to add to its eight tokens' logits.
 _PENALTIES = np.where(
     np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"), 0, -np.inf
 ).astype(np.float32)
 
 
-@dataclass(frozen=True)
-class Constraint:
-    field: str  # What the client calls it, for error messages.
-    kind: Literal["regex", "choice", "grammar", "lark"]
-    source: str
-
-    @staticmethod
-    def of_schema(field: str, schema: dict[str, Any]) -> "Constraint":
-        return Constraint(field, "lark", f"start: {json_rule(schema)}")
-
-
-def json_rule(schema: dict[str, Any]) -> str:
-    """A Lark rule for one line of JSON that fits the schema."""
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_LAYOUT})
-
-
 class Grammar:
-    """One sequence's place in a grammar."""
+    """One sequence's place in a grammar. Only `mask` and `advance` raise."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: Matcher | SandboxedMatcher) -> None:
         self._matcher = matcher
 
     @staticmethod
-    def compile(constraint: Constraint, vocabulary: LLTokenizer) -> "Grammar":
-        """May take long, so it belongs off the engine's thread."""
-        if (size := len(constraint.source)) > LARGEST_GRAMMAR:
-            raise InvalidRequestError(
-                constraint.field, f"has {size} characters. The limit is {LARGEST_GRAMMAR}."
-            )
-        try:
-            source = llguidance.grammar_from(constraint.kind, constraint.source)
-            matcher = LLMatcher(vocabulary, source, log_level=0, limits=_LIMITS)
-            matcher.compute_bitmask()  # Some faults show only now.
-            problem = matcher.get_error()
-        except Exception as error:  # The GBNF reader raises plain Exceptions.
-            problem = str(error)
-        if problem:
-            raise InvalidRequestError(constraint.field, f"cannot be enforced: {problem.strip()[:300]}")
+    def compile(constraint: Constraint, tokenizer: LLTokenizer, model_size: int | None = None) -> "Grammar":
+        """In this process, so only for a constraint that is simple or trusted."""
+        matcher = Matcher(constraint, Vocabulary(tokenizer, model_size or tokenizer.vocab_size))
+        matcher.allowed()  # Raises if the grammar is at fault.
         return Grammar(matcher)
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
+        """For a new sequence, from a grammar that has not advanced."""
+        return Grammar(self._matcher.copy())
 
     @property
     def ready(self) -> bool:
-        """Whether `mask` and `forced` would answer without holding up the step."""
-        return True
+        """Whether `complete`, `forced` and `mask` would answer at once. If not, they wait."""
+        return self._matcher.ready
 
     @property
     def complete(self) -> bool:
-        return self._matcher.is_stopped()
+        return self._matcher.complete
 
     def forced(self) -> list[int]:
-        return self._matcher.compute_ff_tokens()
+        return self._matcher.forced()
 
     def mask(self, logits: Logits) -> None:
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        allowed = np.frombuffer(self._matcher.allowed(), np.uint8)
         logits += _PENALTIES.take(allowed, axis=0).ravel()[: len(logits)]
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise GenerationError(f"The grammar cannot go on: {self._matcher.get_error()[:300]}")
+        self._matcher.advance(token)
