@@ -6,7 +6,7 @@ from llguidance import LLTokenizer
 from tokenmill.engine.grammars.constraint import Constraint
 from tokenmill.engine.grammars.matcher import Matcher, Vocabulary
 from tokenmill.engine.grammars.sandboxed import SandboxedMatcher
-from tokenmill.runtime.decoder import Logits
+from tokenmill.runtime.runner import Logits
 
 __all__ = ["Constraint", "Grammar"]
 
