@@ -1,6 +1,6 @@
 """The runner for graphs that return a longer cache from each call: the dynamic layout, and other tools'."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Literal
 
 import numpy as np
@@ -15,6 +15,10 @@ from tokenmill.runtime.session import open_session
 # Which rows may share a call: none, those of one length, or any, with the shorter pasts padded on that side.
 Batching = Literal["none", "equal", "left", "right"]
 
+# Rows share a call while padding makes them at most this much larger. A call holds them twice: in and out.
+_MOST_PADDED = 1.5
+_FREE_PADDING = 16  # Tokens that every row is charged for, so that short rows always share a call.
+
 
 class GrowingRunner:
     """Starts out trusting the graph with nothing. `probing.py` finds out what more it can do."""
@@ -27,7 +31,8 @@ class GrowingRunner:
         self.session = open_session(config.graph, config.provider)
         self.inputs = inputs = GraphInputs(self.session, config.shape)
         self._config, self._empty = config, inputs.empty_cache()
-        self._rows: dict[int, list[np.ndarray]] = {}  # Never written to, so rows may share them.
+        self._rows: dict[int, list[np.ndarray]] = {}
+        self._batched: set[int] = set()  # Rows that are views of a batch, all of which they keep alive.
         self._outputs = [port.name for port in (inputs.logits, *inputs.presents)]
 
     @property
@@ -43,25 +48,43 @@ class GrowingRunner:
     @property
     def row_size(self) -> RowSize:
         token_bytes = sum(empty.shape[0] * empty.shape[2] * empty.itemsize for empty in self._empty)
-        # In a call, a row is there as itself, padded, and extended.
-        return RowSize(3 * token_bytes, slack=self.limits.max_decode_span)
+        return RowSize(int(2 * _MOST_PADDED * token_bytes), slack=self.limits.max_decode_span + _FREE_PADDING)
 
     def run(self, spans: list[Span]) -> Logits:
-        return run_in_groups(spans, self._group_of, self._run_group)
+        self._detach(self._batched - {span.row for span in spans})
+        groups = self._groups(spans)
+        return run_in_groups(spans, lambda span: groups[span.row], self._run_group)
 
     def copy(self, source: int, target: int, start: int, end: int) -> None:
-        self._rows[target] = self.read(source, end)
+        if target in self._batched:  # Otherwise the other rows would keep its old tokens alive.
+            self._detach(self._batched)
+        self._rows[target] = [tensor.copy() for tensor in self.read(source, end)]
 
     def truncate(self, row: int, length: int) -> None:
-        self._rows[row] = [tensor.copy() for tensor in self.read(row, length)]
+        self.copy(row, row, 0, length)
 
     def read(self, row: int, length: int) -> list[NDArray[np.floating]]:
         return [tensor[:, :length] for tensor in self._rows.get(row, self._empty)]
 
-    def _group_of(self, span: Span) -> Hashable:
-        if len(span.tokens) > 1 or not span.start or self.batching == "none":
-            return "row", span.row
-        return span.start if self.batching == "equal" else None
+    def _detach(self, rows: Iterable[int]) -> None:
+        for row in list(rows):
+            self._rows[row] = [tensor.copy() for tensor in self._rows[row]]
+            self._batched.remove(row)
+
+    def _groups(self, spans: list[Span]) -> dict[int, Hashable]:
+        """For each row, a key that it has in common with those that share its call."""
+        groups: dict[int, Hashable] = {}
+        longest = padded = charged = 0
+        for span in sorted(spans, key=lambda span: -span.start):
+            if len(span.tokens) > 1 or not span.start or self.batching == "none":
+                groups[span.row] = "alone", span.row
+                continue
+            charged += span.start + _FREE_PADDING
+            padded += longest
+            if not longest or self.batching == "equal" or padded > _MOST_PADDED * charged:
+                longest, padded, charged = span.start, span.start, span.start + _FREE_PADDING
+            groups[span.row] = longest
+        return groups
 
     def _run_group(self, spans: list[Span]) -> NDArray[np.floating]:
         span = spans[0]
@@ -81,6 +104,10 @@ class GrowingRunner:
         for index, port in enumerate(self.inputs.pasts):
             pasts = [self._rows.get(span.row, self._empty)[index][:, : span.start] for span in spans]
             feed[port.name] = _stack(pasts, firsts, longest)
+        for span in spans:  # Its tokens are in the feed now. If the call fails, the row is freed.
+            self._rows.pop(span.row, None)
+            self._batched.discard(span.row)
+        del pasts
         logits, *presents = self.session.run(self._outputs, feed)
         if any(present.shape[2] != longest + count for present in presents):
             raise GenerationError(
@@ -90,6 +117,8 @@ class GrowingRunner:
             self._rows[span.row] = [
                 present[index, :, first : first + span.start + count] for present in presents
             ]
+        if len(spans) > 1:
+            self._batched.update(span.row for span in spans)
         return np.asarray(logits).reshape(len(spans), -1, logits.shape[-1])
 
 
