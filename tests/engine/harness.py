@@ -1,9 +1,11 @@
 """Drives a Worker without threads."""
 
+import sys
 from collections import defaultdict
 from functools import cache
 from tempfile import NamedTemporaryFile
 
+import tokenmill
 from tests import tiny
 from tests.engine.fakes import FakeRecurrent, FakeRows, SnapshotCache
 from tokenmill.cache.budget import CacheBudget
@@ -85,3 +87,20 @@ class Bench:
 def alone(task, runner=None):
     bench = Bench(runner or FakeRows(context=4000), speculation=False, keep=False)
     return bench.output(bench.run(task))
+
+
+def lines_run(work):
+    """How many lines of the product run: a measure of cost that no load disturbs."""
+    count, folder, before = 0, tokenmill.__path__[0], sys.gettrace()
+
+    def trace(frame, event, _):
+        nonlocal count
+        count += event == "line"
+        return trace if frame.f_code.co_filename.startswith(folder) else None
+
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(before)
+    return count

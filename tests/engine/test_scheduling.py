@@ -122,3 +122,27 @@ def test_logits_that_are_not_finite_fail_only_their_own_request(kind):
     assert isinstance(failure := bench.events[spoiled][-1], Failure)
     assert "not finite" in str(failure.error)
     assert bench.output(healthy) == alone(task([6], 9))
+
+
+@pytest.mark.parametrize(("mixed_spans", "steps"), [(False, 6), (True, 1)])
+def test_several_prompts_share_a_step_where_the_runner_allows_it(mixed_spans, steps):
+    bench = Bench(FakePages(rows=8, span=256, mixed_spans=mixed_spans))
+    for first in range(6):
+        bench.add(task([first + 3, *STEM[:39]], tokens=1))
+    bench.drain()
+    assert bench.worker.totals.steps == steps
+
+
+def test_a_cache_that_cannot_rewind_gets_no_drafts():
+    bench = Bench(FakeRecurrent(max_rewind=0))
+    assert bench.output(bench.run(task(STEM, 100))) == alone(task(STEM, 100))
+    assert bench.worker.totals.draft_tokens == 0
+
+
+def test_a_request_that_waits_past_its_deadline_fails_and_a_later_one_does_not(kind):
+    bench = Bench(kind(rows=1))
+    bench.add(task([5], 9))
+    patient, late = bench.add(task([6])), bench.add(task([7]), deadline=0)
+    bench.drain()
+    assert "waited too long" in str(bench.events[late][-1].error)
+    assert bench.finish(patient)

@@ -39,7 +39,7 @@ class Engine:
         """For a worker with no requests left. Its cached rows go back to the budget."""
         done: Future[None] = Future()
         self._inbox.put(partial(self._workers.remove, worker))
-        self._inbox.put(worker.scheduler.rows.evict_all)
+        self._inbox.put(worker.clear_cache)
         self._inbox.put(partial(done.set_result, None))
         return done
 

@@ -1,6 +1,6 @@
 """Turns a sequence's logits into its next tokens and their text, and decides when it is finished."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -56,27 +56,11 @@ class Generation:
         self._stops = StopScanner(task.stopping.strings)
         self._scored_prompt = [Token(task.prompt[0])] if task.reporting.score_prompt else []
         self._reason: FinishReason | None = None
-        self._fault: Exception | None = None
+        self._unsent: list[Token] = []
 
-    @property
-    def ready(self) -> bool:
-        """False while its grammar is still working out which tokens may come next."""
-        return not self.grammar or self.grammar.ready
-
-    def forced(self) -> list[int]:
-        """The tokens that its grammar leaves no choice about. A fault is kept for `advance` to raise."""
-        try:
-            return self.grammar.forced() if self.grammar else []
-        except Exception as error:
-            self._fault = error
-            return []
-
-    def advance(self, logits: Logits, draft: list[int]) -> Delta | None:
+    def advance(self, logits: Logits, draft: list[int]) -> None:
         """Reads logits from `next_logits` on. Those after a draft token count only if it was accepted."""
-        if self._fault:
-            raise self._fault
-        sequence = self.sequence
-        tokens: list[Token] = []
+        sequence, drafted = self.sequence, iter(draft)
         for index in range(len(logits)):
             sequence.next_logits += 1
             if sequence.next_logits < sequence.prompt_tokens:
@@ -84,15 +68,34 @@ class Generation:
             elif not self.remaining:
                 self._reason = "length"
             else:
-                tokens.append(token := self._generate(logits[index]))
-                if self._reason or len(tokens) > len(draft) or token.id != draft[len(tokens) - 1]:
+                self._unsent.append(token := self._generate(logits[index]))
+                if token.id != next(drafted, None) or not self.settle() or self._reason:
                     break
-                if not self.ready:
-                    break
-        if not (tokens or self._reason):
+
+    def settle(self) -> bool:
+        """Finds out whether its last token ended it. False while its grammar cannot tell yet."""
+        if not self._reason and self.grammar:
+            if not self.grammar.ready:
+                return False
+            if self.completion_tokens and self.grammar.complete:
+                self._reason = "stop"
+        if not self._reason and self.completion_tokens and not self.remaining:
+            self._reason = "length"
+        return True
+
+    def take_delta(self) -> Delta | None:
+        """What is new since the last one. It must have settled."""
+        if not (self._unsent or self._reason):
             return None
-        prompt, self._scored_prompt = self._scored_prompt, []
-        return Delta(sequence.id, tokens, prompt, self._finish())
+        tokens, prompt, self._unsent, self._scored_prompt = self._unsent, self._scored_prompt, [], []
+        if not self._reason:
+            return Delta(self.sequence.id, tokens, prompt, None)
+        if tokens:
+            tokens[-1] = replace(tokens[-1], text=tokens[-1].text + self._stops.held)
+        sequence = self.sequence
+        waited = (sequence.admitted or sequence.arrived) - sequence.arrived
+        finish = Finish(self._reason, self._stops.found, self.completion_tokens, sequence.cached, waited)
+        return Delta(sequence.id, tokens, prompt, finish)
 
     def _score(self, logits: Logits, token: int) -> Token:
         return Distribution(logits, self._vocabulary).score(token, "", self._alternatives or 0)
@@ -115,23 +118,13 @@ class Generation:
         )
 
     def _text_of(self, token: int, may_stop: bool) -> str:
-        """Also notes whether this token is the last."""
+        """Also notes a stop token or a stop string."""
         ends = token in self._stopping.tokens
         text = "" if ends else self._detokenizer.add(token)
         if may_stop:
             text = self._stops.add(text)
-        if self.grammar and not ends:
-            self.grammar.advance(token)
-            ends = self.grammar.complete
         if ends or self._stops.found:
             self._reason = "stop"
-        elif not self.remaining:
-            self._reason = "length"
-        return text + self._stops.held if self._reason else text
-
-    def _finish(self) -> Finish | None:
-        if not self._reason:
-            return None
-        sequence = self.sequence
-        waited = (sequence.admitted or sequence.arrived) - sequence.arrived
-        return Finish(self._reason, self._stops.found, self.completion_tokens, sequence.cached, waited)
+        elif self.grammar:
+            self.grammar.advance(token)
+        return text

@@ -50,13 +50,6 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
 
-    @property
-    def rows(self) -> "Scheduler":
-        return self
-
-    def evict_all(self) -> None:
-        self._cache.clear()
-
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
         self._next_deadline = min(self._next_deadline, sequence.deadline)

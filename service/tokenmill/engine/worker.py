@@ -41,7 +41,7 @@ class Worker:
     ) -> None:
         self.runner, self._cache, self._budget, self._speculator = runner, cache, budget, speculator
         self._generations: dict[int, Generation] = {}
-        self._constrained: dict[int, Generation] = {}  # Those with a grammar.
+        self._unsettled: dict[Sequence, Generation] = {}  # Left out of steps until their grammars are ready.
         self.scheduler = Scheduler(runner.limits, cache, budget, speculator.release, prefill_tokens)
         self.totals = Totals()
 
@@ -56,8 +56,8 @@ class Worker:
 
     def add(self, generation: Generation) -> None:
         self._generations[generation.sequence.id] = generation
-        if generation.grammar:
-            self._constrained[generation.sequence.id] = generation
+        if not generation.settle():
+            self._unsettled[generation.sequence] = generation
         self.scheduler.add(generation.sequence)
 
     def cancel(self, sequence_id: int) -> None:
@@ -75,37 +75,36 @@ class Worker:
             self._fail(sequence, OverloadedError("The request waited too long in the queue."), "timeout")
             for sequence in self.scheduler.overdue()
         ]
-        held_back = self._waiting_for_grammar(events) if self._constrained else ()
-        if not (step := self.scheduler.schedule(held_back)):
-            return events
+        if step := self.scheduler.schedule(self._unsettled):
+            self._run(step, events)
+        # Last, so that grammars in other processes have worked while the rest of the step was sampled.
+        for sequence, generation in list(self._unsettled.items()):
+            try:
+                if generation.settle():
+                    del self._unsettled[sequence]
+                    self._emit(generation, events)
+            except Exception as error:
+                events.append(self._fail_alone(sequence, error))
+        return events
+
+    def _run(self, step: list[Work], events: list[Event]) -> None:
         drafts = self._add_drafts(step)
+        began = time.perf_counter()
         try:
-            began = time.perf_counter()
             logits = self.runner.run([work.span for work in step])
         except Exception as error:
             log.exception("A model step failed")
-            return events + [self._fail(work.sequence, _as_failure(error)) for work in step]
+            events += [self._fail(work.sequence, _as_failure(error)) for work in step]
+            return
         self.totals.steps += 1
         self.totals.model_seconds += time.perf_counter() - began
         first = 0
         for work in step:
-            if not (count := work.span.logits):
+            if count := work.span.logits:
+                self._advance(work, logits[first : first + count], drafts.get(work.sequence, []), events)
+                first += count
+            else:
                 self._cache.commit(work.sequence, work.span.end)
-            elif event := self._advance(work, logits[first : first + count], drafts.get(work.sequence, [])):
-                events.append(event)
-            first += count
-        return events
-
-    def _waiting_for_grammar(self, events: list[Event]) -> set[Sequence]:
-        """Adds a failure to `events` for each grammar that has given up."""
-        waiting = set()
-        for generation in list(self._constrained.values()):
-            try:
-                if not generation.ready:
-                    waiting.add(generation.sequence)
-            except Exception as error:
-                events.append(self._fail_alone(generation.sequence, error))
-        return waiting
 
     def _add_drafts(self, step: list[Work]) -> dict[Sequence, list[int]]:
         """Lengthens the spans. Drafts get only memory that is to spare: no one is preempted for them."""
@@ -124,30 +123,38 @@ class Worker:
                     del drafts[work.sequence]
         return drafts
 
-    def _advance(self, work: Work, logits: Logits, draft: list[int]) -> Event | None:
-        totals, sequence = self.totals, work.sequence
-        first = len(sequence.tokens) == sequence.prompt_tokens
+    def _advance(self, work: Work, logits: Logits, draft: list[int], events: list[Event]) -> None:
+        sequence = work.sequence
+        generation = self._generations[sequence.id]
         try:
-            delta = self._generations[sequence.id].advance(logits, draft)
+            generation.advance(logits, draft)
         except Exception as error:
-            return self._fail_alone(sequence, error)
-        # Logits were read up to the first rejected draft token. The row's entries from there on are wrong.
+            events.append(self._fail_alone(sequence, error))
+            return
         valid = sequence.next_logits
-        if draft and valid < work.span.end:
-            valid = self._cache.rewind(sequence, valid)
+        if draft:
+            rejected = work.span.end - valid
+            self.totals.draft_tokens += len(draft)
+            self.totals.accepted_tokens += len(draft) - rejected
+            if rejected:
+                valid = self._cache.rewind(sequence, valid)
         self._cache.commit(sequence, valid)
-        if delta is None:
-            return None
-        if first:
+        if not generation.grammar and generation.settle():
+            self._emit(generation, events)
+        else:
+            self._unsettled[sequence] = generation
+
+    def _emit(self, generation: Generation, events: list[Event]) -> None:
+        if not (delta := generation.take_delta()):
+            return
+        totals, sequence = self.totals, generation.sequence
+        if len(delta.tokens) == generation.completion_tokens:  # Its first.
             totals.prompt_tokens += sequence.prompt_tokens
             totals.cached_tokens += sequence.cached
         totals.generation_tokens += len(delta.tokens)
-        if draft:
-            totals.draft_tokens += len(draft)
-            totals.accepted_tokens += len(delta.tokens) - 1
         if delta.finish:
             self._end(sequence, delta.finish.reason)
-        return delta
+        events.append(delta)
 
     def _fail_alone(self, sequence: Sequence, error: Exception) -> Failure:
         if isinstance(error, TokenmillError):
@@ -162,7 +169,7 @@ class Worker:
 
     def _end(self, sequence: Sequence, reason: str) -> None:
         del self._generations[sequence.id]
-        self._constrained.pop(sequence.id, None)
+        self._unsettled.pop(sequence, None)
         self.scheduler.remove(sequence, keep=reason != "error")
         self.totals.endings[reason] += 1
 

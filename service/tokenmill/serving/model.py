@@ -40,7 +40,6 @@ class Model:
     ) -> None:
         self.spec, self.names, self.name = spec, names, names[0]
         self.settings, self._provider, self._budget = settings, provider, budget
-        self.requests = 0  # In flight. Counted on the event loop.
         if (asked := settings.max_context or 0) > spec.shape.context:
             raise ModelFolderError(
                 f"--max-context is {asked}, but the model's is {spec.shape.context} tokens."
@@ -51,7 +50,6 @@ class Model:
             runner = self._open(spec, asked or spec.shape.context, settings.max_batch)
         self.tokenizer = tokenizer.result()
         self.limits = limits = runner.limits
-        self.most_requests = limits.rows + settings.max_queue
         cache = open_cache(runner, budget, keep=settings.prefix_cache)
         drafter = self._draft_model(draft) if draft else None
         caches = [cache, drafter.cache] if drafter else [cache]
@@ -63,10 +61,6 @@ class Model:
 
         self.encoder = PromptEncoder(self.tokenizer, template.result(), self.context, spec.shape.vocabulary)
         self.planner = Planner(self.encoder, spec.generation)
-
-    @property
-    def full(self) -> bool:
-        return self.requests >= self.most_requests
 
     def close(self) -> None:
         """Gives the weights' memory back, whoever may still refer to the model."""

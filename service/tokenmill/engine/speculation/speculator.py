@@ -47,7 +47,7 @@ class Speculator:
             sequence, remaining = generation.sequence, generation.remaining
             if (most := min(longest, remaining) - 1) <= 0:
                 continue
-            if generation.grammar and (forced := generation.forced()):
+            if generation.grammar and (forced := generation.grammar.forced()):
                 # A tokenizer may have tokens that the embedding lacks. One of them would fail the whole step.
                 drafts[sequence] = list(takewhile(lambda token: token < self._vocabulary, forced[:most]))
                 continue
