@@ -30,18 +30,9 @@ class _Row:
 @dataclass(slots=True)
 class _Match:
     length: int
-    frontier: Node  # The last full node with the right tokens, whether or not its pages are still there.
-    frontier_length: int
+    fork: int  # How far full nodes have the right tokens, whether or not their pages are still there.
     nodes: list[Node] = field(default_factory=list)  # To be shared.
     partial: list[Page] = field(default_factory=list)  # One for each group, to be copied.
-
-
-@dataclass(frozen=True)
-class _Refusal:
-    lease: Lease
-    demand: int
-    frontier: Node
-    children: int
 
 
 class PagedCache:
@@ -56,7 +47,6 @@ class PagedCache:
         self._roots: dict[Hashable, Node] = {}
         self._rows: dict[int, _Row] = {}
         self._free_rows = list(reversed(range(limits.rows)))
-        self._refusal: _Refusal | None = None
         self.max_rewind = limits.context
 
     def bytes_for(self, length: int) -> int:
@@ -68,20 +58,13 @@ class PagedCache:
         return total
 
     def demand(self, lease: Lease, reusable: int) -> int:
-        known = self._refusal  # A sequence that waits for memory asks in every step.
-        unchanged = known and known.lease is lease and len(known.frontier.children) == known.children
-        if known and unchanged and known.demand > self._budget.available:
-            return known.demand
         demand = self.bytes_for(len(lease.tokens))
         if root := self._roots.get(lease.scope):
             match = self._find(lease, root, reusable)
             demand -= sum(page.size for _, _, page in self._shared_pages(match, 0) if page.users)
-            if demand > self._budget.available:
-                self._refusal = _Refusal(lease, demand, match.frontier, len(match.frontier.children))
         return demand
 
     def admit(self, lease: Lease, reusable: int) -> None:
-        self._refusal = None
         if not (root := self._roots.get(lease.scope)):
             forget = partial(self._roots.pop, lease.scope)
             root = self._roots[lease.scope] = Node(None, (), len(self._groups), forget)
@@ -89,7 +72,7 @@ class PagedCache:
         root.writers[lease] = None
         lease.row = self._free_rows.pop()
         pages: list[dict[int, Page]] = [{} for _ in self._groups]
-        row = _Row(lease, root, len(lease.tokens), match.frontier_length, pages, [0] * len(pages))
+        row = _Row(lease, root, len(lease.tokens), match.fork, pages, [0] * len(pages))
         self._rows[lease.row] = row
         self._adopt(row, match)
 
@@ -160,7 +143,7 @@ class PagedCache:
             column += 1
             if self._can_resume(column * size, gaps):
                 length, usable = column * size, len(path)
-        match = _Match(length, tip, column * size, path[:usable])
+        match = _Match(length, column * size, path[:usable])
         for held, pages in self._partial_pages(tip, tokens, column):
             end = column * size + common_length(tokens, held)
             if end > max(match.length, column * size) and self._can_resume(end, gaps):

@@ -26,10 +26,12 @@ class Admission:
         self._rows, self._cache, self._budget = rows, cache, budget
         self._favoured: Sequence | None = None  # Others were preempted for it, so it stays first in line.
         self._lacks_rows = False  # Then nothing changes until a sequence comes or goes.
+        self._demands: dict[Sequence, int] = {}  # Of those refused, since finding one walks the whole prompt.
 
     def reconsider(self) -> None:
         """For when a sequence has come or gone."""
         self._lacks_rows = False
+        self._demands.clear()
         self._budget.claims.pop(self, None)
 
     def decide(self, waiting: list[Sequence], running: list[Sequence]) -> Decision | None:
@@ -45,7 +47,7 @@ class Admission:
                 return None
             victims.append(victim)
             memory.remove(victim)
-        if not self._find_memory(sequence, len(running) - len(victims), memory, victims):
+        if not self._find_memory(sequence, running, memory, victims):
             return None
         self._favoured = sequence if victims else None
         return Decision(sequence, victims)
@@ -68,19 +70,28 @@ class Admission:
 
         return min(waiting, key=rank)
 
-    def _find_memory(self, sequence: Sequence, neighbours: int, memory: Shares, victims: list[Lease]) -> bool:
+    def _find_memory(
+        self, sequence: Sequence, running: list[Sequence], memory: Shares, victims: list[Lease]
+    ) -> bool:
         """Adds to the victims. If that is not enough, claims the next memory that any model frees."""
         budget = self._budget
-        claim = Claim(memory.clients[sequence.client], memory.requests[sequence.request], sequence.id)
-        if any(other < claim for other in budget.claims.values()):
-            budget.claims[self] = claim
+        claim = budget.claims[self] = Claim(
+            memory.clients[sequence.client], memory.requests[sequence.request], sequence.id
+        )
+        if min(budget.claims.values()) < claim:
             return False
-        demand = self._cache.demand(sequence, sequence.next_logits)
-        wanted = demand + self._cache.bytes_for(_HEADROOM * neighbours)
+        remembered = self._demands.pop(sequence, 0)
+        demand = remembered or self._cache.demand(sequence, sequence.next_logits)
+        wanted = demand + self._cache.bytes_for(_HEADROOM * (len(running) - len(victims)))
         while wanted > budget.available + sum(victim.held_bytes for victim in victims):
             if not (victim := memory.victim_for(sequence, demand)):
-                budget.claims[self] = claim
+                # A prompt in progress may yet compute its prefix, which would lower the demand.
+                if all(other.pending == 1 for other in running):
+                    self._demands[sequence] = demand
                 return False
             victims.append(victim)
             memory.remove(victim)
+        if remembered:  # It may have risen since. The next step asks the cache again.
+            return False
+        del budget.claims[self]
         return True

@@ -121,7 +121,7 @@ class Generation:
         """Also notes a stop token or a stop string."""
         ends = token in self._stopping.tokens
         text = "" if ends else self._detokenizer.add(token)
-        if may_stop:
+        if may_stop and self._stopping.strings:
             text = self._stops.add(text)
         if ends or self._stops.found:
             self._reason = "stop"
