@@ -7,13 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers
 
-from tests import tiny
 from tests.engine.harness import tokenizer as byte_level
 from tokenmill.api.bodies import nesting_of
-from tokenmill.errors import InvalidRequestError
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.stops import StopScanner
-from tokenmill.text.template import Chat, ChatTemplate
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -57,22 +54,6 @@ def test_stop_strings_cut_the_text_wherever_the_pieces_fall(pieces, stops):
     for piece in pieces:
         sent += "" if scanner.found else scanner.add(piece)
     assert (sent + scanner.held, scanner.found is None) == (expected, head is None)
-
-
-def test_a_template_renders_as_transformers_renders_it():
-    source = (
-        "{{ eos_token }}{{ strftime_now('%Y') }}{% for m in messages %}"
-        "{% if m.role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
-        "{% generation %}{{ m | tojson }}{% endgeneration %}{% endfor %}"
-    )
-    template, messages = (
-        ChatTemplate(source, {"eos_token": "<|im_end|>"}),
-        [{"role": "user", "content": "<é>"}],
-    )
-    expected = tiny.byte_level_tokenizer().apply_chat_template(messages, chat_template=source, tokenize=False)
-    assert template.render(Chat(messages)) == expected
-    with pytest.raises(InvalidRequestError, match="No system role"):
-        template.render(Chat([{"role": "system", "content": ""}]))
 
 
 def depth(value):

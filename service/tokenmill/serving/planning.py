@@ -4,18 +4,19 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from importlib import import_module
 
 from tokenmill.engine.generation import Reporting, Stopping, Task
 from tokenmill.engine.sampling.sampler import Sampling
 from tokenmill.errors import InvalidRequestError
 from tokenmill.serving.constraints import grammar_of, most_calls
-from tokenmill.serving.prompts import PromptEncoder
+from tokenmill.serving.footprint import Footprint
+from tokenmill.serving.prompts import PromptEncoder, Rendered, field_of
 from tokenmill.serving.request import MOST_CHOICES, Options, Prompt, Request
 from tokenmill.store.manifest import GenerationDefaults
 from tokenmill.text.forced_calls import ForcedCallParser
 from tokenmill.text.marked_replies import MarkedParser
 from tokenmill.text.parts import Parser, PlainParser
-from tokenmill.text.reply_formats import END_THINK, opens_reasoning
 from tokenmill.text.template import Chat
 
 
@@ -34,9 +35,9 @@ class Plan:
 class _Reading:
     """How a prompt reaches the model, and how its reply is to be read."""
 
-    prompt: str | list[int]
+    prompt: Rendered
     parser: Callable[[], Parser] = PlainParser
-    marks: frozenset[int] = frozenset()  # Special tokens that the parser has to see.
+    shown: frozenset[int] = frozenset()  # Special tokens that stay in the text for the parser to find.
 
 
 @dataclass(frozen=True)
@@ -58,20 +59,22 @@ class Planner:
             raise InvalidRequestError("prompt", f"asks for {choices} choices, not 1 to {MOST_CHOICES}.")
         grammar = grammar_of(request, self.encoder)
         if request.logprobs is not None:
-            tokenizer.byte_level  # noqa: B018 - Built here, and not on the event loop.
-        sampling, tasks = self._sampling(options), []
+            tokenizer.byte_level  # noqa: B018 - Labels need it, and building it would stall the event loop.
+        sampling, footprint, tasks = self._sampling(options), Footprint(request), []
+        open_ended = options.max_tokens is None and request.default_max_tokens is None
         for prompt in request.prompts:
             reading = self._reading(prompt, request, constrained=grammar is not None)
-            is_chat = isinstance(prompt, Chat)
-            special = not is_chat if request.add_special_tokens is None else request.add_special_tokens
-            field = "messages" if is_chat else "prompt"
-            tokens = self.encoder.fit(field, reading.prompt, special, request.keep_last_tokens)
-            shown = frozenset(tokenizer.special) if options.skip_special_tokens is False else reading.marks
+            tokens = self.encoder.fit(reading.prompt, request.add_special_tokens, request.keep_last_tokens)
+            shown = frozenset(tokenizer.special) if options.skip_special_tokens is False else reading.shown
             reporting = Reporting(request.logprobs, request.score_prompt, shown)
-            stopping = self._stopping(request, field, len(tokens))
+            stopping = self._stopping(request, field_of(reading.prompt), len(tokens))
+            promised = max(stopping.min_tokens, 1) if open_ended else stopping.max_tokens
+            footprint.add(len(tokens), self.encoder.echo_length(reading.prompt), promised)
             tasks += [
                 Task(tokens, replace(sampling, choice=i), stopping, reporting, grammar) for i in range(n)
             ]
+        if open_ended:  # Nearly all replies end long before the context does, so a refusal would be wrong.
+            tasks = [_at_most(promised + footprint.spare_tokens, task) for task in tasks]
         return Plan(tasks, n, reading.parser)
 
     def _reading(self, prompt: Prompt, request: Request, constrained: bool) -> _Reading:
@@ -79,14 +82,16 @@ class Planner:
             return _Reading(prompt)
         choice, template = request.tool_choice, self.encoder.template
         tools = prompt.tools if choice.mode != "none" else []
-        text = template.render(replace(prompt, tools=tools))
-        if constrained:  # The grammar binds from the first token, so it leaves no room for reasoning.
-            text += f"{END_THINK}\n\n" if opens_reasoning(text) else ""
+        # A grammar binds from the first token, so it leaves no room for reasoning.
+        text = self.encoder.render(replace(prompt, tools=tools), skip_reasoning=constrained)
+        if constrained:
             return _Reading(text, ForcedCallParser if choice.mode == "required" else PlainParser)
-        if not (format := template.reply_format(text, with_calls=bool(tools))):
+        if not (format := template.reply_format(text.text, with_calls=bool(tools))):
             return _Reading(text)
-        marks = frozenset(id for id, mark in self.encoder.tokenizer.special.items() if format.mentions(mark))
-        return _Reading(text, partial(MarkedParser, format, tools, most_calls(choice)), marks)
+        shown = frozenset(id for id, mark in self.encoder.tokenizer.special.items() if format.mentions(mark))
+        # The parser's library is slow to import. That belongs here, not at start-up or on the event loop.
+        import_module("transformers.utils.chat_parsing")
+        return _Reading(text, partial(MarkedParser, format, tools, most_calls(choice)), shown)
 
     def _stopping(self, request: Request, prompt_field: str, prompt_tokens: int) -> Stopping:
         options, context = request.options, self.encoder.context
@@ -111,3 +116,9 @@ class Planner:
         names = {field.name for field in fields(Sampling)}
         defaults = {"seed": secrets.randbits(64), **self.defaults.model_dump(include=names)}
         return Sampling(**defaults | options.model_dump(include=names, exclude_none=True))
+
+
+def _at_most(tokens: int, task: Task) -> Task:
+    if task.stopping.max_tokens <= tokens:
+        return task
+    return replace(task, stopping=replace(task.stopping, max_tokens=tokens))
