@@ -8,12 +8,13 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
 from tokenmill.errors import CheckpointError
 from tokenmill.exporter.load.config import decoder_config
+from tokenmill.exporter.load.tokenizer import CheckpointTokenizer, open_tokenizer
 from tokenmill.exporter.trace.experts import expert_weights
 from tokenmill.store.pinning import PinnedExport
 
@@ -34,7 +35,7 @@ class Checkpoint:
     """transformers' own model, computing in fp32 on weights that stay memory-mapped."""
 
     model: Any
-    tokenizer: Any  # None with random weights.
+    tokenizer: CheckpointTokenizer | None  # None with random weights.
     generation: GenerationConfig
     projections: dict[str, Projection]
 
@@ -50,8 +51,9 @@ class Checkpoint:
 
 def open_checkpoint(pinned: PinnedExport) -> Checkpoint:
     source, options = pinned.checkpoint, pinned.options
-    config = decoder_config(source.fetch("config.json"), options.config_overrides)  # Before the big download.
-    tokenizer = _tokenizer(pinned)
+    # The config and the tokenizer come first, so that a bad one is refused before the weights are downloaded.
+    config = decoder_config(source.fetch("config.json"), options.config_overrides)
+    tokenizer = open_tokenizer(pinned.tokenizer.fetch(), pinned.chat_template) if pinned.tokenizer else None
     if options.random_weights:
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **_PLAIN)
@@ -70,7 +72,7 @@ def _with_weights(config: Any, folder: Path, adapter: Path | None) -> Any:
         dtype=_stored_dtype(folder),
         use_safetensors=True,
         output_loading_info=True,
-        ignore_mismatched_sizes=True,  # Refused below, by name.
+        ignore_mismatched_sizes=True,  # So that the error below can name the weight.
         **_PLAIN,
     )
     stored, report = loaded
@@ -103,17 +105,6 @@ def _stored_dtype(folder: Path) -> torch.dtype:
     floats = frozenset(found & {"BF16", "F16", "F32"})
     narrow = {frozenset({"BF16"}): torch.bfloat16, frozenset({"F16"}): torch.float16}
     return narrow.get(floats, torch.float32)
-
-
-def _tokenizer(pinned: PinnedExport) -> Any:
-    if pinned.tokenizer is None:
-        return None
-    tokenizer = AutoTokenizer.from_pretrained(pinned.tokenizer.fetch(), trust_remote_code=False)
-    # Without the files that it wants, transformers builds an empty tokenizer and says nothing.
-    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise CheckpointError("The checkpoint has no usable tokenizer. Name one with --tokenizer.")
-    tokenizer.chat_template = pinned.chat_template or tokenizer.chat_template
-    return tokenizer
 
 
 def _projections(model: nn.Module) -> dict[str, Projection]:

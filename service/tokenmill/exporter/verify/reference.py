@@ -5,14 +5,15 @@ import random
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import chain, cycle, islice
-from typing import Any, Literal
+from typing import Literal
 
-import jinja2
 import torch
 from torch import Tensor
 
 from tokenmill.exporter.load.checkpoint import Checkpoint
 from tokenmill.exporter.load.context import Reach
+from tokenmill.exporter.load.tokenizer import CheckpointTokenizer
+from tokenmill.json_types import Json
 
 PAST_WINDOW = 128  # How far past a sliding window the check goes.
 
@@ -30,6 +31,7 @@ class Passage:
 def passages(checkpoint: Checkpoint, purpose: Literal["tune", "check"], context: int) -> list[Passage]:
     """Precisions are chosen on the "tune" texts, so that the "check" texts are new to the export."""
     texts = _texts(checkpoint.tokenizer, purpose) if checkpoint.tokenizer else _random_texts(purpose)
+    # Folded into the model's vocabulary, which random texts and a tokenizer from elsewhere may exceed.
     texts = [[token % checkpoint.config.vocab_size for token in text] for text in texts]
     pieces = [text[start : start + context] for text in texts for start in range(0, len(text), context)]
     return [_score(checkpoint, piece, len(piece)) for piece in pieces]
@@ -59,7 +61,7 @@ def _score(checkpoint: Checkpoint, tokens: list[int], last: int) -> Passage:
     return Passage(tokens, output.logits[0, -last:])
 
 
-def _texts(tokenizer: Any, purpose: str) -> list[list[int]]:
+def _texts(tokenizer: CheckpointTokenizer, purpose: str) -> list[list[int]]:
     folder = files("tokenmill.exporter.verify") / "texts" / purpose
     texts = [
         tokenizer.encode((folder / name).read_text(encoding="utf-8")) for name in ("prose.txt", "code.txt")
@@ -74,9 +76,7 @@ def _random_texts(purpose: str) -> list[list[int]]:
     return [choose.choices(range(2**20), k=length) for length in (700, 600, 300, 250, 150)]
 
 
-def _chat_tokens(tokenizer: Any, chat: list[dict[str, str]]) -> list[int]:
-    try:
-        tokens = tokenizer.apply_chat_template(chat, return_dict=False)
-    except (ValueError, jinja2.TemplateError):  # A base model has no template.
-        tokens = tokenizer.encode("\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in chat))
-    return list(tokens)
+def _chat_tokens(tokenizer: CheckpointTokenizer, chat: list[Json]) -> list[int]:
+    if rendered := tokenizer.render(chat):
+        return tokenizer.encode(rendered, add_special_tokens=False)
+    return tokenizer.encode("\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in chat))
