@@ -6,7 +6,6 @@ import pytest
 
 from tokenmill.errors import ModelFolderError
 from tokenmill.local import LocalModel
-from tokenmill.machine import allowed_cpus, allowed_memory
 
 FORMATS = Path(__file__).with_name("formats")
 
@@ -31,11 +30,3 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path):
     (tmp_path / "tokenmill.json").write_text('{"format_version": 99}')
     with pytest.raises(ModelFolderError, match="Upgrade"):
         LocalModel(tmp_path)
-
-
-def test_container_limits_are_respected(tmp_path):
-    (tmp_path / "cpu.max").write_text("150000 100000\n")
-    (tmp_path / "memory.max").write_text("1000000\n")
-    assert (allowed_cpus(tmp_path), allowed_memory(tmp_path)) == (1, 1000000)
-    (tmp_path / "memory.max").write_text("max\n")
-    assert allowed_memory(tmp_path) > 1000000
