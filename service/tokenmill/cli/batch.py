@@ -1,6 +1,7 @@
 """`tokenmill batch`."""
 
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -23,25 +24,31 @@ from tokenmill.cli import flags
 def batch(model: str, requests: Path, output: Path, **given: Any) -> None:
     """Answer a file in OpenAI's batch format.
 
-    MODEL answers every line, whatever model the line names. Run it again to resume.
+    MODEL answers every line, whatever model the line names. Run it again to resume, and to retry the lines
+    that failed. Exits with 1 if any line failed.
     """
-    from tokenmill.batch_files import BatchRun
+    from tokenmill.batch_files.run import BatchRun
     from tokenmill.local import LocalModel
 
-    run = BatchRun(requests, output, model)
     failed = 0
-    if run.remaining:
-        with (
-            LocalModel(model, on_progress=flags.progress_printer(), **given) as local,
-            click.progressbar(
-                length=len(run.lines), label="Answering", show_pos=True, file=sys.stderr
-            ) as bar,
-        ):
-            bar.update(len(run.lines) - len(run.remaining))
-            for succeeded in run.answer(local, at_once=2 * given["max_batch"]):
-                failed += not succeeded
-                bar.update(1)
-    earlier = len(run.lines) - len(run.remaining)
+    with closing(BatchRun(requests, output, model)) as run:
+        earlier = len(run.lines) - len(run.remaining)
+        if run.remaining:
+            with (
+                LocalModel(model, on_progress=flags.progress_printer(), **given) as local,
+                click.progressbar(
+                    length=len(run.lines), label="Answering", show_pos=True, file=sys.stderr
+                ) as bar,
+            ):
+                bar.update(earlier)
+                # Twice the batch, so that a prepared request is waiting whenever a row comes free.
+                for succeeded in run.answer(local, at_once=2 * given["max_batch"]):
+                    failed += not succeeded
+                    bar.update(1)
+        else:
+            run.finish()
     click.echo(
         f"{len(run.remaining) - failed} answered, {failed} failed, {earlier} already in {output}", err=True
     )
+    if failed:
+        sys.exit(1)
