@@ -8,6 +8,7 @@ import pytest
 
 from tests import tiny
 from tests.server import COMMAND, Server, tokenmill
+from tokenmill.cli.serve import serve
 from tokenmill.errors import InvalidRequestError, ModelFolderError
 from tokenmill.local import LocalModel
 
@@ -76,18 +77,11 @@ def test_ordinary_mistakes_get_one_line(server, checkpoint, exported, tmp_path):
         )
 
 
-def test_kubernetes_service_variables_are_not_settings(exported):
-    result = tokenmill(
-        "serve",
-        exported(),
-        "--max-context",
-        9999,
-        "--host",
-        "",
-        env={"TOKENMILL_PORT": "tcp://10.0.0.7:8000"},
-    )
-    assert "--port'" not in result.stderr
-    assert re.search("--max-context is 9999|:8000: Address already in use", result.stderr)
+def test_kubernetes_service_variables_are_not_settings(monkeypatch):
+    monkeypatch.setenv("TOKENMILL_PORT", "tcp://10.0.0.7:8000")
+    monkeypatch.setenv("TOKENMILL_MAX_BATCH", "3")
+    given = serve.make_context("serve", []).params
+    assert (given["port"], given["max_batch"]) == (8000, 3)
 
 
 def test_generate_and_python_and_http_agree(server, exported, tmp_path):
