@@ -17,6 +17,10 @@ class ModelFolderError(TokenmillError):
     """An exported folder cannot be opened with the given settings."""
 
 
+class DamagedFolderError(ModelFolderError):
+    """An exported folder no longer holds what was exported. Exporting into it again repairs it."""
+
+
 class InvalidRequestError(TokenmillError):
     """A request is wrong in the named field."""
 

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from tokenmill.cli import flags
+from tokenmill.errors import ModelFolderError
 from tokenmill.machine import allowed_cpus
 
 
@@ -48,7 +49,6 @@ def export(
     """
     from tokenmill.exports.exporter import Exporter
     from tokenmill.runtime.session import USUAL_PRECISION, choose_provider
-    from tokenmill.store.manifest import Manifest
     from tokenmill.store.options import ExportOptions
     from tokenmill.store.pinning import ExportRequest
 
@@ -56,10 +56,12 @@ def export(
     target = choose_provider(provider) if provider == "auto" else provider  # A CPU can export for a GPU.
     exporter = Exporter(threads or allowed_cpus(), flags.progress_printer(), USUAL_PRECISION[target])
     if output:
-        exporter.export(request, output.expanduser())
-    folder = output.expanduser() if output else exporter.stored(request, flags.store_at(models_dir))
-    click.echo(Manifest.read(folder).verification.table())
-    click.echo(f"The export is in {folder}")
+        spec = exporter.export(request, output.expanduser())
+    else:
+        spec = exporter.stored(request, flags.store_at(models_dir))
+    assert spec.verification
+    click.echo(spec.verification.table())
+    click.echo(f"The export is in {output.expanduser() if output else spec.folder}")
 
 
 @click.command()
@@ -90,16 +92,16 @@ def verify(
 def models(models_dir: Path | None) -> None:
     """List the store."""
     store = flags.store_at(models_dir)
-    rows = [
-        (
-            folder.name,
-            f"{manifest.size / 1e6:,.0f} MB",
-            str(manifest.identity.options.precision),
-            str(manifest.identity.options.layout),
-            f"{manifest.verification.overall.mean_kl:.2g}",
-        )
-        for folder, manifest in store.manifests()
-    ]
+    rows: list[tuple[str, ...]] = []
+    for folder, manifest in store.manifests():
+        try:
+            manifest.check_sizes(folder)
+        except ModelFolderError as error:
+            click.echo(error, err=True)
+            continue
+        options, kl = manifest.identity.options, manifest.verification.overall.mean_kl
+        size = f"{manifest.size / 1e6:,.0f} MB"
+        rows.append((folder.name, size, str(options.precision), str(options.layout), f"{kl:.2g}"))
     if not rows:
         return click.echo(f"There are no models in {store.root}. Make one with `tokenmill export MODEL`.")
     rows.insert(0, ("NAME", "SIZE", "PRECISION", "LAYOUT", "KL"))

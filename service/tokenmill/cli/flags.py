@@ -92,7 +92,7 @@ running = together(
     models_dir,
     revision,
     precision,
-    setting("--draft-model", "A smaller model with the same tokenizer, to guess tokens with."),
+    setting("--draft-model", "A smaller model with the same tokenizer, to draft tokens with."),
     threads,
     provider,
     setting(
@@ -105,7 +105,7 @@ running = together(
         "--kv-cache-mb", "The most memory for the cache.", type=POSITIVE, show_default="a quarter of all"
     ),
     setting("--prefix-cache/--no-prefix-cache", "Reuse other requests' prompts.", default=True),
-    setting("--speculation/--no-speculation", "Guess several tokens a step.", default=True),
+    setting("--speculation/--no-speculation", "Draft several tokens a step.", default=True),
 )
 
 

@@ -19,7 +19,7 @@ from tokenmill.exports.exporter import Exporter
 from tokenmill.exports.messages import Progress
 from tokenmill.store.folders import Store
 from tokenmill.store.hub import without_token
-from tokenmill.store.manifest import Manifest, Verification
+from tokenmill.store.manifest import Verification
 from tokenmill.store.options import ExportOptions, Precision, Record
 from tokenmill.store.pinning import ExportRequest
 
@@ -49,9 +49,9 @@ class Job(Record):
 
 @dataclass(frozen=True)
 class _Active:
-    asked: tuple[object, ...]
+    asked: tuple[object, ...]  # An equal request joins this job.
     exporter: Exporter
-    lock: BaseFileLock  # Tells other processes on this store that the job's owner lives.
+    lock: BaseFileLock  # Held while the job is active, so that other servers do not mark it as interrupted.
 
 
 class Host(Protocol):
@@ -136,10 +136,10 @@ class Jobs:
     def _run(self, job: Job, request: ExportRequest, exporter: Exporter) -> None:
         try:
             if self._update(job.id, status="running", stage="Looking for the checkpoint"):
-                folder = exporter.stored(request, self.store, job.name)
-                made = self._update(job.id, name=folder.name, verification=Manifest.read(folder).verification)
+                spec = exporter.stored(request, self.store, job.name)
+                made = self._update(job.id, name=spec.folder.name, verification=spec.verification)
                 if made and job.load:
-                    self._service.load_once(folder)
+                    self._service.load_once(spec.folder)
                 self._end(job.id, status="succeeded", stage="Done", progress=1.0)
         except Exception as error:
             message = str(error) if isinstance(error, TokenmillError) else f"{type(error).__name__}: {error}"
@@ -164,9 +164,9 @@ class Jobs:
                 self._unlock(id, self._active.pop(id).lock)
 
     def _save(self, job: Job) -> None:
-        draft = self._folder / f"{job.id}.draft"
-        draft.write_text(job.model_dump_json(), encoding="utf-8")
-        draft.replace(self._folder / f"{job.id}.json")
+        unfinished = self._folder / f"{job.id}.partial"
+        unfinished.write_text(job.model_dump_json(), encoding="utf-8")
+        unfinished.replace(self._folder / f"{job.id}.json")
         self._records[job.id] = job
 
     def _recover(self) -> None:

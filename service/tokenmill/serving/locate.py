@@ -21,7 +21,7 @@ def locate(request: ExportRequest, store: Store, exporter: Exporter, graph: str 
     elif folder and is_model_folder(folder):
         spec = own_spec(folder)
     else:
-        return own_spec(exporter.stored(request, store))
+        return exporter.servable(request, store)
     if request.revision or request.tokenizer or request.chat_template:
         raise CheckpointError(
             f"{request.model} is an export, so --revision, --tokenizer and --chat-template cannot apply."

@@ -40,34 +40,38 @@ class Store:
         raise NotFoundError("model", f"{name[:200]!a} is not in the store.")
 
     def manifests(self) -> Iterator[tuple[Path, Manifest]]:
-        """Of the folders that can be opened, newest last."""
+        """Of the folders whose manifests can be read, newest last. Their other files may be damaged."""
         found = []
         for path in self.root.glob(f"[!.]*/{MANIFEST}"):
             with suppress(ModelFolderError):
-                found.append((path.parent, Manifest.read(path.parent)))
+                found.append((path.parent, Manifest.parse(path.parent)))
         return iter(sorted(found, key=lambda pair: (pair[1].created, pair[0])))
 
-    def holding(self, identity: Identity) -> Path | None:
-        return next((folder for folder, manifest in self.manifests() if manifest.identity == identity), None)
+    def holding(self, identity: Identity) -> list[Path]:
+        return [folder for folder, manifest in self.manifests() if manifest.identity == identity]
 
-    def newest(self, origin: Origin, options: ExportOptions) -> Path | None:
-        """The latest export of a hub model's revision, found without asking the hub."""
-        newest = None
-        for folder, manifest in self.manifests():
-            identity = manifest.identity
-            same_model = manifest.origin.name == origin.name and manifest.as_published
-            same_revision = origin.revision in (manifest.origin.revision, identity.content)
-            if (
-                same_model
-                and same_revision
-                and (identity.options, identity.exporter) == (options, EXPORTER_VERSION)
-            ):
-                newest = folder
-        return newest
+    def holding_earlier(self, identity: Identity) -> list[Path]:
+        """Exports of the same files with the same options, by any version of the exporter. Best first."""
+        return self._best_first(
+            lambda found: found.identity.model_copy(update={"exporter": identity.exporter}) == identity
+        )
+
+    def exports_of(self, origin: Origin, options: ExportOptions, any_exporter: bool) -> list[Path]:
+        """Exports of a hub model's revision, found without asking the hub. Best first."""
+        return self._best_first(
+            lambda found: (
+                found.as_published
+                and found.origin.name == origin.name
+                and origin.revision in (found.origin.revision, found.identity.content)
+                and found.identity.options == options
+                and (any_exporter or found.identity.exporter == EXPORTER_VERSION)
+            )
+        )
 
     def delete(self, name: str) -> None:
         folder = self.get(name)
-        with staging(folder) as doomed:  # Out of sight in one step, and swept up later if this is cut short.
+        with staging(folder) as doomed:
+            # One rename hides the folder. If its removal is interrupted, `sweep` finishes it.
             folder.rename(doomed / name)
 
     def sweep(self) -> None:
@@ -75,6 +79,12 @@ class Store:
         for lock in self.root.glob(".*.lock"):
             with suppress(OSError), staging(self.root / lock.name[1:].removesuffix(".lock"), lambda: False):
                 pass
+
+    def _best_first(self, wanted: Callable[[Manifest], bool]) -> list[Path]:
+        """By this release's exporter before any other, and then newest first."""
+        found = [(folder, manifest) for folder, manifest in self.manifests() if wanted(manifest)]
+        found.sort(key=lambda pair: pair[1].identity.exporter == EXPORTER_VERSION)
+        return [folder for folder, _ in reversed(found)]
 
 
 @contextmanager
@@ -97,12 +107,3 @@ def staging(destination: Path, keep_waiting: Callable[[], bool] = lambda: True) 
         shutil.rmtree(folder, ignore_errors=True)
         Path(lock.lock_file).unlink(missing_ok=True)
         lock.release()
-
-
-def publish(staged: Path, destination: Path) -> None:
-    """One rename, after the files are on the disk, so that not even a power cut leaves half a model."""
-    for path in [*staged.iterdir(), staged]:
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
-    staged.rename(destination)

@@ -1,13 +1,17 @@
 """The manifest: what a model folder holds, where it came from, and how it checked out."""
 
+import errno
 import hashlib
 import json
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import ValidationError
 
-from tokenmill.errors import ModelFolderError
+from tokenmill.errors import DamagedFolderError, ModelFolderError
 from tokenmill.store.options import ExportOptions, Record
 from tokenmill.store.state import LayerState, ModelShape
 
@@ -159,12 +163,17 @@ class Manifest(Record):
     def size(self) -> int:
         return sum(file.size for file in self.files.values())
 
+    def check_sizes(self, folder: Path) -> None:
+        for name, stored in self.files.items():
+            with _reading(file := folder / name):
+                if not file.is_file() or file.stat().st_size != stored.size:
+                    raise _damaged(file, f"is missing, or is not the {stored.size} bytes that were exported")
+
     def check_hashes(self, folder: Path) -> None:
         for name, stored in self.files.items():
-            if StoredFile.of(folder / name) != stored:
-                raise ModelFolderError(
-                    f"{folder / name} was altered after the export. Export the model again."
-                )
+            with _reading(file := folder / name):
+                if StoredFile.of(file) != stored:
+                    raise _damaged(file, "was altered after the export")
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(self.model_dump_json(indent=2), encoding="utf-8")
@@ -172,24 +181,55 @@ class Manifest(Record):
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Reads a folder's manifest, and checks that the files it lists are there at full size."""
-        path = folder / MANIFEST
-        try:
-            fields = json.loads(path.read_bytes())
-            if (version := fields["format_version"]) > FORMAT_VERSION:
-                raise ModelFolderError(
-                    f"{folder} has format version {version}. Upgrade Tokenmill to open it."
-                )
-            manifest = cls.model_validate(fields)
-        except (OSError, ValueError, ValidationError, KeyError, TypeError) as error:
-            raise ModelFolderError(f"{path} is not a readable manifest: {error}") from error
-        for name, stored in manifest.files.items():
-            file = folder / name
-            if not file.is_file() or file.stat().st_size != stored.size:
-                raise ModelFolderError(
-                    f"{file} is missing, or is not the {stored.size} bytes that were exported."
-                )
+        manifest = cls.parse(folder)
+        manifest.check_sizes(folder)
         return manifest
+
+    @classmethod
+    def parse(cls, folder: Path) -> Self:
+        """Reads a folder's manifest, whatever the state of its other files."""
+        with _reading(path := folder / MANIFEST):
+            text = path.read_bytes()
+        try:
+            fields = json.loads(text)
+        except (ValueError, RecursionError):
+            if (folder / GRAPH).is_file():
+                raise _damaged(path, "is not JSON") from None
+            raise ModelFolderError(f"{path} is not a manifest of Tokenmill's: it is not JSON.") from None
+        version = fields.get("format_version") if isinstance(fields, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise LaterFormatError(f"{folder} has format version {version}. Upgrade Tokenmill to open it.")
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            mistake = error.errors()[0]
+            raise ModelFolderError(
+                f"{path} is not a manifest that this release can read "
+                f"({'.'.join(map(str, mistake['loc'])) or 'top level'}: {mistake['msg']}). "
+                "If no later release made it, remove the folder and export the model again."
+            ) from None
+
+
+class LaterFormatError(ModelFolderError):
+    """A later release of Tokenmill made the folder."""
 
 
 def is_model_folder(path: Path) -> bool:
     return (path / MANIFEST).is_file()
+
+
+def _damaged(file: Path, problem: str) -> DamagedFolderError:
+    return DamagedFolderError(
+        f"{file} {problem}. To repair it, run `tokenmill export` on its checkpoint, "
+        f"with the same options and --output {shlex.quote(str(file.parent))}"
+    )
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.EIO:
+            raise _damaged(file, "cannot be read from the disk") from None
+        raise ModelFolderError(f"Cannot read {file}: {error.strerror}.") from None

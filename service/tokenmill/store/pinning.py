@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,12 +26,19 @@ from tokenmill.store.source import (
     local_source,
 )
 
+# Rough sizes of an export. The integer forms also hold scales, and some layers at a higher precision.
 _BYTES_PER_PARAMETER = {"int4": 0.75, "int8": 1.2, "fp16": 2, "fp32": 4}
+_MEMORY_PER_STORED_BYTE = 1.3  # A rough allowance for the libraries and activations beside the weights.
 
 
 def any_folder(name: str) -> Path | None:
-    path = Path(name).expanduser()
-    return path if name and path.is_dir() else None
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises for an unknown user.
+    try:
+        return path if name and path.is_dir() else None
+    except OSError as error:
+        if path.is_absolute():
+            raise CheckpointError(f"Cannot read {name[:200]}: {error.strerror}.") from None
+        return None  # It may be a hub id, given in a working folder that this user cannot read.
 
 
 def folder_under(root: Path | None, name: str) -> Path | None:
@@ -65,18 +73,21 @@ class PinnedExport(Record):
         return Identity(content=self.checkpoint.content, extras=digest, options=self.options)
 
     def check_room(self, store: Path) -> None:
-        """Before the download, since that is the slow part."""
+        """Refuses an export that memory or disk cannot hold, before the slow download starts."""
         precision, name = self.options.precision, self.origin.name
         size = self.checkpoint.parameters * _BYTES_PER_PARAMETER[str(precision)]
-        if 1.3 * size > allowed_memory():
+        if (memory := _MEMORY_PER_STORED_BYTE * size) > allowed_memory():
             raise CheckpointError(
-                f"{name} needs about {1.3 * size / 1e9:.1f} GB of memory in {precision}, "
+                f"{name} needs about {memory / 1e9:.1f} GB of memory in {precision}, "
                 f"and only {allowed_memory() / 1e9:.1f} GB is allowed here."
             )
-        cache = next(path for path in (Path(HF_HUB_CACHE), *Path(HF_HUB_CACHE).parents) if path.exists())
-        download = self.checkpoint.download_bytes
-        shared = download if cache.stat().st_dev == store.stat().st_dev else 0
-        for folder, needed in ((store, size + shared), (cache, download)):
+        needs = {store: size}
+        if download := self.checkpoint.download_bytes:
+            cache = Path(HF_HUB_CACHE).absolute()
+            cache = next(path for path in (cache, *cache.parents) if os.path.exists(path))  # noqa: PTH110
+            disk = store if cache.stat().st_dev == store.stat().st_dev else cache
+            needs[disk] = needs.get(disk, 0) + download
+        for folder, needed in needs.items():
             if needed > (free := shutil.disk_usage(folder).free):
                 raise CheckpointError(
                     f"{name} needs about {needed / 1e9:.1f} GB of disk in {folder}, "
