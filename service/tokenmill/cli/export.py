@@ -8,6 +8,7 @@ import click
 from tokenmill.cli import flags
 from tokenmill.errors import ModelFolderError
 from tokenmill.machine import allowed_cpus
+from tokenmill.store.layouts import LAYOUTS
 
 
 @click.command()
@@ -21,7 +22,7 @@ from tokenmill.machine import allowed_cpus
 @flags.provider
 @click.option(
     "--layout",
-    type=click.Choice(["packed", "dynamic", "static", "blocks"]),
+    type=click.Choice(list(LAYOUTS)),
     help="The graph's form. All but packed, the default, use standard operators only, and default to fp32.",
 )
 @click.option("--opset", type=int, help="The ONNX opset of a standard layout.  [default: 18]")

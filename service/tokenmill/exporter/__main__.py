@@ -13,9 +13,7 @@ from pathlib import Path
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from tokenmill.errors import TokenmillError
-from tokenmill.exports.messages import ChildJob, Progress
-from tokenmill.store.hub import without_token
+from tokenmill.exports.messages import ChildJob, Progress, failure_message
 
 
 def main() -> int:
@@ -23,14 +21,14 @@ def main() -> int:
     threading.Thread(target=_end_with_parent, args=[job], daemon=True).start()
     if job.background:
         os.nice(10)  # About a tenth of a busy core, so that it still ends on a saturated server.
-        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # A thread that spins would spend that share on waiting.
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Spinning threads would waste that small share.
         with suppress(OSError):  # When memory runs out, this process should be the one to go.
             Path("/proc/self/oom_score_adj").write_text("1000")
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Otherwise torch's page faults take a fifth of the time.
     if job.background or not sys.stderr.isatty():
         disable_progress_bars()
     channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
-    os.dup2(2, 1)  # Whatever a library prints stays off the channel.
+    os.dup2(2, 1)  # What libraries print goes to stderr, so that it cannot corrupt the progress lines.
 
     def report(progress: Progress) -> None:
         print(progress.model_dump_json(), file=channel, flush=True)
@@ -39,14 +37,13 @@ def main() -> int:
     try:
         _run(job, report)
     except Exception as error:
-        message = str(error) if isinstance(error, TokenmillError) else f"{type(error).__name__}: {error}"
-        report(Progress(stage="Failed", fraction=1.0, error=without_token(message)))
+        report(Progress(stage="Failed", fraction=1.0, error=failure_message(error)))
         return 1
     return 0
 
 
 def _run(job: ChildJob, report: Callable[[Progress], None]) -> None:
-    gc.set_threshold(200_000, 50, 50)  # A trace makes millions of objects that live on.
+    gc.set_threshold(200_000, 50, 50)  # Tracing makes millions of long-lived objects, so collect rarely.
     import torch
     import transformers
 
@@ -54,7 +51,7 @@ def _run(job: ChildJob, report: Callable[[Progress], None]) -> None:
     from tokenmill.exporter.verify.compare import compare
     from tokenmill.runtime.session import share_one_pool, use_threads
 
-    # The check decides whether the export is right. The libraries' remarks would only bury the progress.
+    # Verification decides whether the export is right, and the libraries' warnings would bury the progress.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))

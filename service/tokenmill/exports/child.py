@@ -9,6 +9,8 @@ from importlib.util import find_spec
 
 from tokenmill.errors import ExportError
 from tokenmill.exports.messages import ChildJob, Progress
+from tokenmill.failures import memory_advice
+from tokenmill.machine import address_space_limit
 
 
 class ChildRunner:
@@ -54,5 +56,8 @@ class ChildRunner:
 
 
 def _ending(status: int) -> str:
-    hint = " It was killed, most likely for lack of memory." if status == -signal.SIGKILL else ""
-    return f"The exporter ended with status {status}.{hint}"
+    ending = f"The exporter ended with status {status}."
+    if status == -signal.SIGKILL:
+        return f"{ending} It was killed, most likely for lack of memory."
+    # Native libraries end the process when an allocation fails.
+    return f"{ending} {memory_advice()}" if address_space_limit() else ending

@@ -85,7 +85,7 @@ class Exporter:
         destination = Destination(folder, pinned.origin, pinned.identity)
         # In a store, the lock is the identity's, so that one export under two names is still made once.
         lock = store.root / store.name_for(pinned.origin, pinned.identity) if store else folder
-        with _writing(folder):
+        with _writing(folder, "--models-dir" if store else "--output"):
             if spec := destination.sound_export():
                 return spec
             with staging(lock, lambda: not self._child.cancelled) as staged:
@@ -114,12 +114,12 @@ class Exporter:
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def _writing(folder: Path, flag: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise ExportError(
-            f"Cannot write to {folder.parent}: {error.strerror or error}. Choose another folder."
+            f"Cannot write to {folder.parent}: {error.strerror or error}. Choose another with {flag}."
         ) from error
 
 

@@ -14,11 +14,10 @@ from typing import Any, Literal, Protocol, get_args
 
 from filelock import BaseFileLock, FileLock
 
-from tokenmill.errors import ConflictError, NotFoundError, OverloadedError, TokenmillError
+from tokenmill.errors import ConflictError, NotFoundError, OverloadedError
 from tokenmill.exports.exporter import Exporter
-from tokenmill.exports.messages import Progress
+from tokenmill.exports.messages import Progress, failure_message
 from tokenmill.store.folders import Store
-from tokenmill.store.hub import without_token
 from tokenmill.store.manifest import Verification
 from tokenmill.store.options import ExportOptions, Precision, Record
 from tokenmill.store.pinning import ExportRequest
@@ -73,7 +72,8 @@ class Jobs:
         self._active: dict[str, _Active] = {}
         self._records: dict[str, Job] = {}
         store.sweep()
-        self._recover()
+        with suppress(OSError):  # A server that is given its folders needs no store.
+            self._recover()
 
     def all(self) -> list[Job]:
         """Newest first."""
@@ -142,8 +142,7 @@ class Jobs:
                     self._service.load_once(spec.folder)
                 self._end(job.id, status="succeeded", stage="Done", progress=1.0)
         except Exception as error:
-            message = str(error) if isinstance(error, TokenmillError) else f"{type(error).__name__}: {error}"
-            self._end(job.id, status="failed", error=without_token(message))
+            self._end(job.id, status="failed", error=failure_message(error))
 
     def _report(self, id: str, progress: Progress) -> None:
         self._update(id, stage=progress.stage, progress=progress.fraction)

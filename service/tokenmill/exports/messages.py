@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+from tokenmill.errors import TokenmillError
+from tokenmill.failures import explain
+from tokenmill.store.hub import without_token
 from tokenmill.store.options import Record
 from tokenmill.store.pinning import PinnedExport
 
@@ -24,3 +27,9 @@ class Progress(Record):
     fraction: float
     error: str | None = None
     report: str | None = None
+
+
+def failure_message(error: Exception) -> str:
+    if isinstance(error, TokenmillError):
+        return without_token(str(error))
+    return without_token(explain(error) or f"{type(error).__name__}: {error}")

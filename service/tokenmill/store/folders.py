@@ -11,10 +11,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from tokenmill.errors import ModelFolderError, NotFoundError
-from tokenmill.store.manifest import EXPORTER_VERSION, MANIFEST, Identity, Manifest, Origin, is_model_folder
+from tokenmill.store.manifest import EXPORTER_VERSION, Identity, Manifest, Origin, is_model_folder
 from tokenmill.store.options import ExportOptions
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}"
+_ELSEWHERE = "Choose another store with --models-dir."
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,19 @@ class Store:
     def at(root: str | Path | None) -> "Store":
         """By default, in the user's cache folder."""
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenmill", "models")
-        return Store(Path(root or usual).expanduser())
+        try:
+            return Store(Path(root or usual).expanduser())
+        except RuntimeError:
+            raise ModelFolderError(f"There is no home folder for {root or usual}. {_ELSEWHERE}") from None
 
     def name_for(self, origin: Origin, identity: Identity) -> str:
         name = re.sub(r"[^\w.-]+", "--", origin.name, flags=re.ASCII).strip("._-")[:100] or "model"
         return f"{name}-{identity.options.precision}-{identity.digest}"
 
     def find(self, name: str) -> Path | None:
-        return self.root / name if re.fullmatch(NAME, name) and is_model_folder(self.root / name) else None
+        with self._reading():
+            found = re.fullmatch(NAME, name) and is_model_folder(self.root / name)
+        return self.root / name if found else None
 
     def get(self, name: str) -> Path:
         if folder := self.find(name):
@@ -42,9 +48,11 @@ class Store:
     def manifests(self) -> Iterator[tuple[Path, Manifest]]:
         """Of the folders whose manifests can be read, newest last. Their other files may be damaged."""
         found = []
-        for path in self.root.glob(f"[!.]*/{MANIFEST}"):
-            with suppress(ModelFolderError):
-                found.append((path.parent, Manifest.parse(path.parent)))
+        with self._reading():
+            for folder in self.root.iterdir() if self.root.exists() else ():
+                if not folder.name.startswith("."):
+                    with suppress(ModelFolderError):
+                        found.append((folder, Manifest.parse(folder)))
         return iter(sorted(found, key=lambda pair: (pair[1].created, pair[0])))
 
     def holding(self, identity: Identity) -> list[Path]:
@@ -75,10 +83,23 @@ class Store:
             folder.rename(doomed / name)
 
     def sweep(self) -> None:
-        """Removes what killed processes left. A read-only store is left as it is."""
-        for lock in self.root.glob(".*.lock"):
-            with suppress(OSError), staging(self.root / lock.name[1:].removesuffix(".lock"), lambda: False):
-                pass
+        """Removes what killed processes left. A store that cannot be read or written is left as it is."""
+        with suppress(OSError):
+            for lock in self.root.glob(".*.lock"):
+                with (
+                    suppress(OSError),
+                    staging(self.root / lock.name[1:].removesuffix(".lock"), lambda: False),
+                ):
+                    pass
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ModelFolderError(
+                f"Cannot read the store {self.root}: {error.strerror}. {_ELSEWHERE}"
+            ) from None
 
     def _best_first(self, wanted: Callable[[Manifest], bool]) -> list[Path]:
         """By this release's exporter before any other, and then newest first."""

@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -78,8 +79,9 @@ def download(origin: Origin, listing: Listing, names: list[str]) -> Path:
 
 def without_token(message: str) -> str:
     """HTTP libraries quote an invalid header in their errors, and that header may hold the token."""
-    for piece in (hub.get_token() or "").split():
-        message = message.replace(piece, "[token]")
+    with suppress(OSError):  # A token file that cannot be read was never sent.
+        for piece in (hub.get_token() or "").split():
+            message = message.replace(piece, "[token]")
     return message
 
 

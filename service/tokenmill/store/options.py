@@ -6,12 +6,12 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from tokenmill.errors import InvalidRequestError
+from tokenmill.store.layouts import DEFAULT_LAYOUT, LAYOUTS
+from tokenmill.store.layouts import Layout as Layout
 
 Precision = Literal["int8", "int4", "fp16", "fp32"]
-Layout = Literal["packed", "dynamic", "static", "blocks"]
 
 NEWEST_OPSET = 23
-_OLDEST_OPSET = {"dynamic": 18, "static": 18, "blocks": 15}
 # Settings with which transformers loads code, or reads other files.
 _BRINGS_CODE = re.compile(
     r"^_|auto_map|implementation|kernel|custom_|remote_code|quantization|_weights$|_path$"
@@ -35,19 +35,20 @@ class ExportOptions(Record):
 
     def resolved(self, usual_precision: Precision = "int8") -> Self:
         """With every default filled in, so that equal exports have equal options."""
-        layout = self.layout or "packed"
-        portable, blocks = layout != "packed", layout == "blocks"
+        layout = self.layout or DEFAULT_LAYOUT
+        traits = LAYOUTS[layout]
+        portable, oldest = traits.portable, traits.oldest_opset
         if portable and self.precision in ("int8", "int4"):
             raise InvalidRequestError(
                 "precision", f"is {self.precision}, but {layout} comes in fp32 and fp16."
             )
         if self.opset is not None and not portable:
             raise InvalidRequestError("opset", "is only for the dynamic, static and blocks layouts.")
-        if self.opset is not None and not (oldest := _OLDEST_OPSET[layout]) <= self.opset <= NEWEST_OPSET:
+        if self.opset is not None and oldest and not oldest <= self.opset <= NEWEST_OPSET:
             raise InvalidRequestError(
                 "opset", f"is {self.opset}, but {layout} takes {oldest} to {NEWEST_OPSET}."
             )
-        if self.guess_length is not None and not (blocks and 1 <= self.guess_length <= 64):
+        if self.guess_length is not None and not (traits.guess_length and 1 <= self.guess_length <= 64):
             raise InvalidRequestError("guess_length", "is from 1 to 64, and only for the blocks layout.")
         if self.max_context is not None and self.max_context < (least := 16 + (self.guess_length or 0)):
             raise InvalidRequestError("max_context", f"is {self.max_context}, but the least is {least}.")
@@ -56,8 +57,8 @@ class ExportOptions(Record):
             "layout": layout,
             "precision": "fp32" if portable else usual_precision,
             "opset": 18 if portable else None,
-            "max_context": {"static": 2048, "blocks": 512}.get(layout),
-            "guess_length": 5 if blocks else None,
+            "max_context": traits.max_context,
+            "guess_length": traits.guess_length,
         }
         return self.model_copy(
             update={name: getattr(self, name) or value for name, value in defaults.items()}
