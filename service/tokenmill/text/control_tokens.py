@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 
 from tokenizers import AddedToken
@@ -10,6 +9,7 @@ from tokenizers import AddedToken
 from tokenmill.errors import InvalidRequestError
 from tokenmill.json_types import Json
 from tokenmill.text.marks import MOST_MARKS, Marks
+from tokenmill.text.render_process import TemplateLimitError
 from tokenmill.text.taught_tools import CALL_TAGS, RESULT_TAGS
 from tokenmill.text.template import PROBE_TOOL, Chat, ChatTemplate
 
@@ -66,8 +66,12 @@ def _probe(template: ChatTemplate, marks: Marks) -> str:
     """Renders harmless chats. A control token that comes out unmarked is one that the template built."""
     rendered = ""
     for chat in _PROBES:
-        with suppress(InvalidRequestError):
+        try:
             rendered += template.render(chat, marks)
+        except TemplateLimitError:
+            break  # Each further probe could use up the limit again.
+        except InvalidRequestError:
+            continue
     return rendered
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 _FIRST_MARK = 0xD800
 MOST_MARKS = 2048  # There are no more surrogates.
-_MARK = re.compile("[\ud800-\udfff]")
+_MARK = re.compile("([\ud800-\udfff])")
 
 
 class OwnToken(NamedTuple):
@@ -32,7 +32,7 @@ class ChatText:
 class Marks:
     tokens: tuple[str, ...] = ()  # The control tokens that the template may write.
     reply_tokens: tuple[str, ...] = ()  # Those of them that also count in an assistant's message.
-    built: tuple[str, ...] = ()  # Those that it puts together, as in `'<|' + role + '|>'`.
+    built: tuple[str, ...] = ()  # Put together, as in `'<|' + role + '|>'`. Longest first.
     stems: tuple[str, ...] = ()  # The literals with which it starts them: here `<|`.
 
     def own(self, literal: str) -> str:
@@ -44,15 +44,17 @@ class Marks:
         return self._in_replies.sub(self._mark, content)
 
     def read(self, marked: str) -> ChatText:
-        text = _MARK.sub(lambda mark: self._marked_by(mark[0])[0], marked)
-        own = []
-        for mark in _MARK.finditer(marked):
-            string = self._marked_by(mark[0])
-            for token in self.built if string in self.stems else [string]:
-                if text.startswith(token, mark.start()):
-                    own.append(OwnToken(mark.start(), token))
+        first, *rest = _MARK.split(marked)
+        pieces, own, start = [first], [], len(first)
+        for mark, following in zip(rest[::2], rest[1::2], strict=True):
+            string = self._strings[ord(mark) - _FIRST_MARK]
+            pieces.append(piece := string[0] + following)
+            for token in self.built if string in self.stems else (string,):
+                if piece.startswith(token):
+                    own.append(OwnToken(start, token))
                     break
-        return ChatText(text, own)
+            start += len(piece)
+        return ChatText("".join(pieces), own)
 
     @cached_property
     def _strings(self) -> tuple[str, ...]:
@@ -69,9 +71,6 @@ class Marks:
 
     def _mark(self, found: re.Match[str]) -> str:
         return chr(_FIRST_MARK + self._strings.index(found[0])) + found[0][1:]
-
-    def _marked_by(self, mark: str) -> str:
-        return self._strings[ord(mark) - _FIRST_MARK]
 
 
 def _any_of(strings: tuple[str, ...]) -> str:
