@@ -9,6 +9,7 @@ import asyncio
 import json
 import os
 import random
+import secrets
 import tempfile
 import time
 from collections import Counter
@@ -22,6 +23,7 @@ import uvloop
 from benchmarks.servers import metric_in, started
 
 BATCH, QUEUE = 16, 16
+ADMIN_KEY = secrets.token_hex()
 POLITE_CLIENTS = BATCH + QUEUE // 2  # No row is ever idle, and nobody is refused.
 RUDE_CLIENTS = 10 * BATCH
 MANNERS = {"plain": 12, "stream": 12, "hang-up": 3, "slow": 3, "malformed": 3, "probe": 1}
@@ -180,6 +182,7 @@ class Soak:
         )
 
     async def call(self, method, path, **options):
+        options["headers"] = {"x-api-key": ADMIN_KEY}
         async with self.session.request(method, path, raise_for_status=True, **options) as response:
             return await response.json()
 
@@ -199,7 +202,7 @@ def soak(model, checkpoint, seconds, stretches, times=10, apart=False):
     with tempfile.TemporaryDirectory() as store:
         limits = ["--max-batch", BATCH, "--max-queue", QUEUE]
         folders = ["--models-dir", store, "--checkpoint-root", checkpoint.parent]
-        with started("tokenmill", model, *limits, *folders) as server:
+        with started("tokenmill", model, *limits, *folders, "--admin-key", ADMIN_KEY) as server:
             if apart:
                 os.sched_setaffinity(0, [last])
             return uvloop.run(run(server))

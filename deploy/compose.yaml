@@ -5,7 +5,7 @@ services:
   tokenmill:
     build: ..
     command: [serve, "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
-    environment: [HF_TOKEN, TOKENMILL_API_KEY, TOKENMILL_ADMIN_KEY]
+    environment: [HF_TOKEN, TOKENMILL_API_KEY, TOKENMILL_ADMIN_KEY, TOKENMILL_ALLOWED_HOST]
     ports: ["127.0.0.1:8000:8000"]
     volumes: ["models:/models"]
     read_only: true

@@ -15,6 +15,16 @@ from prometheus_client.parser import text_string_to_metric_families
 COMMAND = [sys.executable, "-m", "tokenmill"]
 
 
+def patched(*statements):
+    """The command, after some Python that may use `api`, `engine`, `serving` and `socket`."""
+    start = "import socket, tokenmill.api.app, tokenmill.api.server"
+    return [
+        sys.executable,
+        "-c",
+        "\n".join([start, "from tokenmill import api, cli, engine, serving", *statements, "cli.main()"]),
+    ]
+
+
 def tokenmill(*arguments, env=None, **options):
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), **options)
@@ -40,6 +50,7 @@ class Server:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         command = [*command, "serve", "--port", "0", "--models-dir", str(store), *map(str, arguments)]
+        self._has_api_keys = "--api-key" in command or "TOKENMILL_API_KEY" in (env or {})
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
 
@@ -48,6 +59,9 @@ class Server:
         assert self.process.poll() is None, self.log
         self.url = re.search(r"Ready at +(\S+)", self.log)[1].replace("0.0.0.0", "127.0.0.1")
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.admin_key = found[1] if (found := re.search(r"#admin-key=(\w+)", self.log)) else None
+        if self.admin_key and not self._has_api_keys:  # There, it would stand in for the key under test.
+            self.http.headers["x-api-key"] = self.admin_key
         return self
 
     def __exit__(self, *error):

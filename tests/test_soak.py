@@ -9,7 +9,7 @@ def test_a_short_soak(exported, checkpoint, tmp_path, monkeypatch):
         "answered",
         "hung up",
         "400 invalid_request_error",
-        "429 invalid_request_error",
+        "429 rate_limit_error",
     }
     assert len(report.probe_answers) == 1 < report.probe_answers.total()
     assert report.export.startswith("succeeded")

@@ -2,21 +2,20 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from pydantic import ValidationError
-
-from tokenmill.errors import InvalidRequestError
+from tokenmill.errors import InvalidRequestError, NotReadyError
 from tokenmill.exports.messages import Progress
 from tokenmill.json_types import Json
 from tokenmill.protocols.base import Body
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.completions import CompletionBody
-from tokenmill.protocols.problems import first_mistake
+from tokenmill.protocols.parsing import validated
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.serving.service import Service
 from tokenmill.serving.settings import Settings
@@ -24,11 +23,13 @@ from tokenmill.store.folders import Store
 from tokenmill.store.options import ExportOptions, Precision
 from tokenmill.store.pinning import ExportRequest
 
+T = TypeVar("T")
+
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-_BODIES: dict[str, Callable[[Any], Body]] = {
-    CHAT: ChatBody.model_validate,
-    COMPLETIONS: CompletionBody.model_validate,
-    "/v1/responses": ResponsesBody.model_validate,
+_BODIES: dict[str, Callable[[Json], Body]] = {
+    CHAT: partial(validated, ChatBody),
+    COMPLETIONS: partial(validated, CompletionBody),
+    "/v1/responses": partial(validated, ResponsesBody),
 }
 
 
@@ -59,6 +60,7 @@ class LocalModel:
             service.close()
             raise
         self.context, self.can_chat = loaded.context, loaded.spec.chat_template is not None
+        self._closed, self._closing = False, threading.Lock()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="requests", daemon=True)
         self._thread.start()
@@ -71,7 +73,7 @@ class LocalModel:
 
     def submit(self, url: str, body: Json) -> Future[Json]:
         """Starts a request, given as for the HTTP route, and returns at once."""
-        return asyncio.run_coroutine_threadsafe(self._answer(url, body), self._loop)
+        return self._start(self._answer(url, body))
 
     def stream(self, prompt: str | list[Json], **options: Any) -> Iterator[str]:
         """The text of a completion, or of the reply to a list of messages, piece by piece."""
@@ -80,7 +82,7 @@ class LocalModel:
             raise InvalidRequestError(None, "stream() gives plain text, so no n, echo, logprobs or tools.")
         body = _validated(url, {field: prompt, **options})
         pieces: SimpleQueue[str | None] = SimpleQueue()
-        running = asyncio.run_coroutine_threadsafe(self._feed(body, pieces), self._loop)
+        running = self._start(self._feed(body, pieces))
         running.add_done_callback(lambda _: pieces.put(None))
         try:
             yield from filter(None, iter(pieces.get, None))
@@ -90,8 +92,13 @@ class LocalModel:
 
     def close(self) -> None:
         """Cancels what is unfinished, and frees the model."""
-        if not self._loop.is_closed():
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = True
+        try:
             asyncio.run_coroutine_threadsafe(self._wind_up(), self._loop).result()
+        finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
@@ -102,6 +109,13 @@ class LocalModel:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _start(self, request: Coroutine[None, None, T]) -> Future[T]:
+        with self._closing:  # A request that reached the loop after `_wind_up` would never end.
+            if self._closed:
+                request.close()
+                raise NotReadyError("The model has been closed.")
+            return asyncio.run_coroutine_threadsafe(request, self._loop)
 
     async def _answer(self, url: str, fields: Json) -> Json:
         body = _validated(url, fields)
@@ -124,10 +138,7 @@ class LocalModel:
 def _validated(url: str, fields: Json) -> Body:
     if url not in _BODIES:
         raise InvalidRequestError("url", f"is {url[:80]!a}, but must be one of {', '.join(_BODIES)}.")
-    try:
-        body = _BODIES[url](fields)
-    except ValidationError as error:
-        raise first_mistake(error.errors()) from None
+    body = _BODIES[url](fields)
     if body.stream:
         raise InvalidRequestError("stream", "is only for HTTP.")
     return body

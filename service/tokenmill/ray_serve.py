@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from tokenmill.api.access import Access, split_keys
+from tokenmill.api.access import Access, split_keys, split_origins
 from tokenmill.api.app import create_app
 from tokenmill.exports.jobs import Jobs
 from tokenmill.serving.service import Service
@@ -42,8 +42,14 @@ class _Replica:
         )
 
     def __serve_build_asgi_app__(self) -> Any:
-        # With no admin key and not on loopback, the routes that would change only one replica are closed.
-        access = Access(host="", api_keys=split_keys(os.environ.get("TOKENMILL_API_KEY", "")))
+        # There is no admin key, because those routes would change only one replica. Ray's proxy may listen
+        # on any address, so the rules are those of a server beyond loopback.
+        access = Access(
+            host="",
+            api_keys=split_keys(os.environ.get("TOKENMILL_API_KEY", "")),
+            cors_origins=split_origins(os.environ.get("TOKENMILL_CORS_ORIGIN", "")),
+            allowed_hosts=split_keys(os.environ.get("TOKENMILL_ALLOWED_HOST", "")),
+        )
         return create_app(self._service, Jobs(self._service.loader, self._store), access)
 
     def check_health(self) -> None:

@@ -18,16 +18,16 @@ CONTROLLED = """
 import os, sys, time
 from tokenmill.cli import main
 from tokenmill.engine import engine, scheduler
-from tokenmill.runtime.backends.packed import PackedDecoder
-folder, run, schedule = sys.argv.pop(1), PackedDecoder.run, scheduler.Scheduler.schedule
+from tokenmill.runtime.backends.packed import PackedRunner
+folder, run, schedule = sys.argv.pop(1), PackedRunner.run, scheduler.Scheduler.schedule
 engine.HUNG_AFTER = 2
 def controlled(self, spans):
     time.sleep(0.01)
     while os.path.exists(folder + "/hang"):
         time.sleep(0.01)
     return run(self, spans) * (float("nan") if os.path.exists(folder + "/nan") else 1)
-PackedDecoder.run = controlled
-scheduler.Scheduler.schedule = lambda self: 1 / 0 if os.path.exists(folder + "/bug") else schedule(self)
+PackedRunner.run = controlled
+scheduler.Scheduler.schedule = lambda *given: 1 / 0 if os.path.exists(folder + "/bug") else schedule(*given)
 main()
 """
 LONG = {"prompt": "Once", "max_tokens": 2000, "ignore_eos": True}
@@ -44,7 +44,7 @@ def controlled(exported, tmp_path):
 def raw_request(server, body, headers=""):
     url, content = httpx.URL(server.url), json.dumps(body)
     with socket.create_connection((url.host, url.port)) as connection:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\n{headers}Content-Length: {len(content)}"
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n{headers}Content-Length: {len(content)}"
         connection.sendall(f"{head}\r\n\r\n{content}".encode())
         yield connection
 
@@ -88,6 +88,29 @@ def test_a_full_model_turns_away_only_its_own_requests(controlled, exported, tmp
         assert server.post("/v1/completions", prompt=5).status_code == 429  # It was never validated.
 
 
+def test_a_key_that_fills_the_queue_gives_way_to_another(controlled):
+    with controlled("--max-batch", 1, "--max-queue", 3, "--api-key", "a,b") as server, ExitStack() as stack:
+
+        def join(key):
+            before = server.metric("num_requests_running") + server.metric("num_requests_waiting")
+            connection = stack.enter_context(raw_request(server, LONG, f"X-Api-Key: {key}\r\n"))
+            eventually(lambda: server.metric("num_requests_waiting") >= min(before, 3))
+            running(server, 1)
+            return connection
+
+        first = [join("a") for _ in range(4)]
+        for displaced in (first[3], first[2]):
+            join("b")
+            assert displaced.recv(12) == b"HTTP/1.1 429"
+
+        def refusal(path, key):
+            return server.http.post(path, json={}, headers={"x-api-key": key}).json()
+
+        assert refusal("/v1/completions", "a")["error"]["type"] == "rate_limit_error"
+        assert refusal("/v1/messages", "b")["error"]["type"] == "rate_limit_error"
+        assert refusal("/generate", "b")["error_type"] == "overloaded"
+
+
 def test_a_client_that_retries_at_once_is_paced_and_counted(controlled):
     with controlled("--max-batch", 1, "--max-queue", 0) as server, raw_request(server, LONG):
         running(server, 1)
@@ -129,7 +152,7 @@ def test_a_client_that_stops_reading_loses_its_place(exported, tmp_path):
         assert server.metric("request_success_total", finished_reason="length") < 128
 
 
-def test_faults(controlled, tmp_path):
+def test_faults(controlled, exported, tmp_path):
     with controlled() as server, ThreadPoolExecutor() as pool:
         stream = pool.submit(server.post, "/v1/completions", **LONG, stream=True)
         eventually(lambda: server.metric("generation_tokens_total") > 3)
@@ -149,6 +172,7 @@ def test_faults(controlled, tmp_path):
         (tmp_path / "bug").touch()
         assert "engine has stopped" in doomed.result().text
         eventually(lambda: server.http.get("/health").status_code == 503)
+        assert server.post(f"/v1/models/{exported()}/unload").status_code == 200
 
 
 def test_sigterm_lets_requests_finish_within_the_grace_period(controlled):
@@ -209,13 +233,6 @@ def test_keys_guard_every_route_and_separate_the_cache(exported, tmp_path):
 def test_a_base_url_without_v1_is_told_so(server):
     response = server.post("/chat/completions", messages=[])
     assert (response.status_code, "start with /v1" in response.json()["error"]["message"]) == (404, True)
-
-
-def test_cors_is_off_by_default(server):
-    assert (
-        "access-control-allow-origin"
-        not in server.http.get("/v1/models", headers={"origin": "https://a.example"}).headers
-    )
 
 
 def test_logs_carry_the_request_id_and_no_prompt(server):

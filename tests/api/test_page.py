@@ -5,7 +5,8 @@ import subprocess
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server import Server
+from tests.api.proxy import tls_proxy
+from tests.server import Server, eventually
 
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
@@ -81,6 +82,40 @@ def test_stop_ends_the_work_on_a_phone_in_the_dark(page, real_server):
     assert real_server.metric("request_success_total", finished_reason="abort") == before + 1
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     expect(page.locator("body")).to_have_css("background-color", "rgb(23, 24, 27)")
+
+
+def test_the_printed_link_opens_the_exports_with_no_question(page, server):
+    with page.expect_response("**/v1/exports") as listing:
+        page.goto(re.search(r"Admin at +(\S+)", server.log)[1])
+    assert (listing.value.status, page.url) == (200, f"{server.url}/#export")
+    with page.expect_response("**/v1/exports") as listing:
+        page.reload()
+    assert listing.value.status == 200
+
+
+def test_a_page_of_another_origin_cannot_generate(page, server, tmp_path):
+    with Server(tmp_path) as other:
+        page.goto(f"{other.url}/health")
+        before = server.metric("http_requests_total", status="403")
+        request = """url => fetch(url, {method: "POST", mode: "no-cors", body: '{"prompt": "Once"}'})"""
+        page.evaluate(request, f"{server.url}/v1/completions")
+        eventually(lambda: server.metric("http_requests_total", status="403") == before + 1)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="It needs openssl.")
+@pytest.mark.parametrize("rewrites_host", [False, True])
+def test_a_chat_through_a_tls_proxy(browser, server, tmp_path, rewrites_host):
+    with (
+        tls_proxy(server.url, tmp_path, rewrites_host) as url,
+        browser.new_context(ignore_https_errors=True) as tabs,
+    ):
+        page = tabs.new_page()
+        page.goto(url)
+        expect(page.get_by_label("Model")).to_have_value("tiny")
+        page.get_by_label("Most tokens").fill("5")
+        say(page, "Hello")
+        expect(page.locator(".figures")).to_contain_text("First token")
+        assert page.request.get(f"{url}/v1/exports").status == 401
 
 
 def test_an_export_behind_a_key(page, checkpoint, tmp_path):

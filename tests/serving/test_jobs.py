@@ -1,6 +1,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
@@ -25,7 +26,12 @@ def ended(server, id):
 
 
 def child_of(server):
-    return eventually(lambda: psutil.Process(server.process.pid).children())[0]
+    def exporters():
+        with suppress(psutil.Error):  # Another child may end meanwhile.
+            children = psutil.Process(server.process.pid).children()
+            return [child for child in children if "tokenmill.exporter" in " ".join(child.cmdline())]
+
+    return eventually(exporters)[0]
 
 
 def leftovers(store):
@@ -89,14 +95,7 @@ def test_an_interrupted_export_leaves_nothing(checkpoint, exported, tmp_path, vi
     assert (leftovers(tmp_path), [path.name for path in tmp_path.glob("[!.]*")]) == ([], ["old"])
 
 
-def test_guards_on_loopback(server, checkpoint):
-    for headers in (
-        {"origin": "https://evil.example"},
-        {"host": "evil.example"},
-        {"sec-fetch-site": "cross-site"},
-    ):
-        assert server.http.post("/v1/exports", json={"model": "a/b"}, headers=headers).status_code == 403
-    assert server.http.get("/v1/exports", headers={"origin": server.url}).status_code == 200
+def test_names_and_overrides_are_checked(server, checkpoint):
     for name in ("../up", ".hidden", "a/b", "a\n"):
         assert server.post("/v1/exports", model="a/b", name=name).status_code == 400
     assert server.http.delete("/v1/models/..%2Fstore0").status_code == 404
@@ -104,9 +103,7 @@ def test_guards_on_loopback(server, checkpoint):
     assert "neither a folder" in ended(server, start(server, model=str(checkpoint)))["error"]
 
 
-def test_guards_off_loopback(tmp_path, checkpoint):
-    with Server(tmp_path, "--host", "0.0.0.0") as server:
-        assert server.http.get("/v1/exports").status_code == 403
+def test_guards_with_keys_and_a_checkpoint_root(tmp_path, checkpoint):
     with Server(
         tmp_path, "--admin-key", "root", "--api-key", "user", "--checkpoint-root", tmp_path
     ) as server:

@@ -4,10 +4,11 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from tokenmill.api.access import Access
+from tokenmill.api.bodies import Handler, JsonRoute
 from tokenmill.exports.jobs import Job, Jobs
 from tokenmill.json_types import Json
 from tokenmill.protocols.fields import JsonObject, Strict, example
@@ -36,9 +37,20 @@ class ExportBody(Strict):
 
 def admin_routes(service: Service, jobs: Jobs, access: Access, checkpoint_root: Path | None) -> APIRouter:
     """The plain functions here block, so FastAPI runs them on threads."""
-    router = APIRouter(
-        prefix="/v1", tags=["Exports and the store"], dependencies=[Depends(access.require_admin)]
-    )
+
+    class AdminRoute(JsonRoute):
+        """Asks for the key before the body is parsed, which a dependency would not."""
+
+        def get_route_handler(self) -> Handler:
+            handle = super().get_route_handler()
+
+            async def handle_for_admin(request: Request) -> Response:
+                access.require_admin(request.headers)
+                return await handle(request)
+
+            return handle_for_admin
+
+    router = APIRouter(prefix="/v1", tags=["Exports and the store"], route_class=AdminRoute)
 
     @router.post("/exports", status_code=202)
     def start_export(body: ExportBody) -> Job:
@@ -67,7 +79,7 @@ def admin_routes(service: Service, jobs: Jobs, access: Access, checkpoint_root: 
 
     @router.post("/models/{name:path}/unload")
     async def unload_model(name: str) -> Json:
-        """Answers once the model's running requests have finished."""
+        """Answers once the model's running requests have finished. An alias is only taken away."""
         await service.loader.unload(name)
         return {"id": name, "loaded": False}
 

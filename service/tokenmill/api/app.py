@@ -10,13 +10,14 @@ from fastapi.staticfiles import StaticFiles
 
 from tokenmill.api.access import Access, RequireKey
 from tokenmill.api.admin import admin_routes
-from tokenmill.api.bodies import JsonBodies
 from tokenmill.api.errors import handle_errors
 from tokenmill.api.generation import generation_routes
 from tokenmill.api.metrics import Metrics
+from tokenmill.api.origins import CheckOrigin
 from tokenmill.api.probes import probe_routes
 from tokenmill.api.request_log import RequestLog
 from tokenmill.api.shedding import ShedLoad
+from tokenmill.api.uploads import ReceiveBodies
 from tokenmill.exports.jobs import Jobs
 from tokenmill.serving.service import Service
 
@@ -40,13 +41,14 @@ def create_app(service: Service, jobs: Jobs, access: Access, checkpoint_root: Pa
         return FileResponse(_PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY})
 
     # From the inside out.
-    app.add_middleware(JsonBodies)
     app.add_middleware(ShedLoad, service, generation)
+    app.add_middleware(ReceiveBodies)
     app.add_middleware(RequireKey, access)
     if access.cors_origins:
         everything = ["*"]
         app.add_middleware(
             CORSMiddleware, access.cors_origins, allow_methods=everything, allow_headers=everything
         )
+    app.add_middleware(CheckOrigin, access)
     app.add_middleware(RequestLog, metrics.statuses)
     return app

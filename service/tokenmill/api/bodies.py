@@ -1,54 +1,54 @@
-"""Request bodies: bounded in size and depth, and read as JSON whatever their Content-Type says."""
+"""A route whose body is read as JSON whatever its Content-Type says, off the event loop if it is large."""
 
-import re
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any, get_type_hints
 
-import numpy as np
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel
 from starlette.datastructures import MutableHeaders
-from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-LARGEST_BODY = 4 * 2**20
-DEEPEST_BODY = 64
+from tokenmill.api.uploads import upload_of
+from tokenmill.protocols.parsing import parse, validated
 
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_STEP = np.zeros(256, np.int8)
-_STEP[list(b"[{")], _STEP[list(b"]}")] = 1, -1
+Handler = Callable[[Request], Coroutine[Any, Any, Response]]
+
+_BYTES_PER_VALUE = 200  # What a parsed value takes: from 30 bytes for a number to 400 in a message.
 
 
-class JsonBodies:
-    """Plain ASGI, because Starlette's own middleware base hides a client's hang-up."""
+class JsonRoute(APIRoute):
+    """For endpoints whose body, if they have one, is the parameter `body`."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def get_route_handler(self) -> Handler:
+        handle, kind = super().get_route_handler(), get_type_hints(self.endpoint).get("body")
+        if kind is None:
+            return handle
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        headers = MutableHeaders(scope=scope)
-        headers["content-type"] = "application/json"  # `curl -d` calls it a form.
-        declared, body = int(headers.get("content-length", 0)), bytearray()
+        async def handle_validated(request: Request) -> Response:
+            upload = upload_of(request.scope)
+            body, values = await upload.process(partial(_read, kind, upload.content))
+            upload.charge(_BYTES_PER_VALUE * values)
+            return await handle(_Validated(request, body))
 
-        async def receive_bounded() -> Message:
-            _check_size(declared)
-            message = await receive()
-            body.extend(message.get("body", b""))
-            _check_size(len(body))
-            if not message.get("more_body"):
-                if nesting_of(body) > DEEPEST_BODY:
-                    raise HTTPException(
-                        400, f"The body nests deeper than the limit of {DEEPEST_BODY} levels."
-                    )
-                body.clear()
-            return message
-
-        return await self._app(scope, receive_bounded, send)
+        return handle_validated
 
 
-def nesting_of(json: bytes | bytearray) -> int:
-    steps = _STEP[np.frombuffer(_STRING.sub(b"", json), np.uint8)]
-    return int(steps.cumsum(dtype=np.int32).max(initial=0))
+def _read(kind: type[BaseModel], content: bytes) -> tuple[BaseModel, int]:
+    parsed = parse(content)
+    return validated(kind, parsed.fields), parsed.values
 
 
-def _check_size(size: int) -> None:
-    if size > LARGEST_BODY:
-        raise HTTPException(413, f"The body is larger than the limit of {LARGEST_BODY} bytes.")
+class _Validated(Request):
+    """Hands FastAPI a finished body, which it passes on as it is."""
+
+    def __init__(self, request: Request, body: BaseModel) -> None:
+        MutableHeaders(scope=request.scope)["content-type"] = "application/json"  # `curl -d` calls it a form.
+        super().__init__(request.scope, request.receive)
+        self._validated = body
+
+    async def body(self) -> bytes:
+        return upload_of(self.scope).content
+
+    async def json(self) -> BaseModel:
+        return self._validated

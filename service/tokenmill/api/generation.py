@@ -1,12 +1,11 @@
 """The routes that any client may call."""
 
-from collections.abc import Callable
 from importlib.metadata import version
 
 from fastapi import APIRouter, Response
-from pydantic_core import to_json
 
-from tokenmill.api.generated import Generated
+from tokenmill.api.bodies import JsonRoute
+from tokenmill.api.generated import Encoded, Generated
 from tokenmill.json_types import Json
 from tokenmill.protocols.anthropic import CountBody, MessagesBody
 from tokenmill.protocols.chat import ChatBody
@@ -14,30 +13,27 @@ from tokenmill.protocols.completions import CompletionBody
 from tokenmill.protocols.responses import ResponsesBody
 from tokenmill.protocols.tgi import TgiBody, TgiRootBody
 from tokenmill.protocols.tokens import DetokenizeBody, TokenizeBody
+from tokenmill.serving.fair_pool import FairPool
 from tokenmill.serving.model import Model
-from tokenmill.serving.prompts import PromptEncoder
 from tokenmill.serving.request import MOST_STOPS
 from tokenmill.serving.service import Service
 
 
 def generation_routes(service: Service) -> APIRouter:
-    router = APIRouter()
-
-    async def with_text(name: str | None, answer: Callable[[PromptEncoder], Json]) -> Response:
-        content = await service.with_encoder(name, lambda encoder: to_json(answer(encoder)))
-        return Response(content, media_type="application/json")
+    router = APIRouter(route_class=JsonRoute)
+    writers = FairPool(1, "write")  # For large replies. A second thread would only compete for the GIL.
 
     @router.post("/v1/completions", tags=["OpenAI"])
     async def complete(body: CompletionBody) -> Response:
-        return Generated(service, body)
+        return Generated(service, writers, body)
 
     @router.post("/v1/chat/completions", tags=["OpenAI"])
     async def chat(body: ChatBody) -> Response:
-        return Generated(service, body)
+        return Generated(service, writers, body)
 
     @router.post("/v1/responses", tags=["OpenAI"])
     async def respond(body: ResponsesBody) -> Response:
-        return Generated(service, body)
+        return Generated(service, writers, body)
 
     @router.get("/v1/models", tags=["OpenAI"])
     async def list_models() -> Json:
@@ -52,25 +48,25 @@ def generation_routes(service: Service) -> APIRouter:
 
     @router.post("/v1/messages", tags=["Anthropic"])
     async def message(body: MessagesBody) -> Response:
-        return Generated(service, body)
+        return Generated(service, writers, body)
 
     @router.post("/v1/messages/count_tokens", tags=["Anthropic"])
     async def count_tokens(body: CountBody) -> Response:
-        return await with_text(
-            body.model, lambda encoder: {"input_tokens": len(encoder.tokenize(body.chat()))}
+        return Encoded(
+            service, body.model, lambda encoder: {"input_tokens": len(encoder.tokenize(body.chat()))}
         )
 
     @router.post("/", tags=["TGI"])
     async def generate_or_stream(body: TgiRootBody) -> Response:
-        return Generated(service, body)
+        return Generated(service, writers, body)
 
     @router.post("/generate", tags=["TGI"])
     async def generate(body: TgiBody) -> Response:
-        return Generated(service, body)
+        return Generated(service, writers, body)
 
     @router.post("/generate_stream", tags=["TGI"])
     async def generate_stream(body: TgiBody) -> Response:
-        return Generated(service, body.model_copy(update={"stream": True}))
+        return Generated(service, writers, body.model_copy(update={"stream": True}))
 
     @router.get("/info", tags=["TGI"])
     async def info() -> Json:
@@ -90,11 +86,11 @@ def generation_routes(service: Service) -> APIRouter:
 
     @router.post("/tokenize", tags=["Tokens"])
     async def tokenize(body: TokenizeBody) -> Response:
-        return await with_text(body.model, body.answer)
+        return Encoded(service, body.model, body.answer)
 
     @router.post("/detokenize", tags=["Tokens"])
     async def detokenize(body: DetokenizeBody) -> Response:
-        return await with_text(body.model, body.answer)
+        return Encoded(service, body.model, body.answer)
 
     return router
 

@@ -21,7 +21,7 @@ _PER_MODEL: list[_Row] = [
     (_Gauge, "kv_cache_usage_perc", "Cache budget in use, 0 to 1.", lambda w: w.cache_usage),
     (_Counter, "prompt_tokens", "Prompt tokens.", lambda w: w.totals.prompt_tokens),
     (_Counter, "generation_tokens", "Tokens generated.", lambda w: w.totals.generation_tokens),
-    (_Counter, "num_preemptions", "Sequences preempted for memory.", lambda w: w.scheduler.preemptions),
+    (_Counter, "num_preemptions", "Preemptions, for memory or fairness.", lambda w: w.scheduler.preemptions),
     (_Counter, "prefix_cache_queries", "Prompt tokens looked up.", lambda w: w.totals.prompt_tokens),
     (_Counter, "prefix_cache_hits", "Prompt tokens found cached.", lambda w: w.totals.cached_tokens),
     (_Counter, "spec_decode_num_draft_tokens", "Tokens drafted.", lambda w: w.totals.draft_tokens),

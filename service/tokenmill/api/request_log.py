@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 _USABLE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 _QUIET = ("/health", "/ready", "/metrics")
-_HUNG_UP = 499  # nginx's number for it.
+_HUNG_UP = 499  # nginx's status for a client that left before any reply.
 
 
 class RequestLog:

@@ -8,13 +8,14 @@ from typing import Self
 import uvicorn
 from fastapi import FastAPI
 
+from tokenmill.api.connection import Connection
 from tokenmill.errors import TokenmillError
 
 LONGEST_STALL = 60.0  # Seconds that a client may take nothing of what is sent to it.
 
 
 class HttpServer:
-    """Listens from when it is made."""
+    """The port is bound at once, and served inside the `with` block."""
 
     def __init__(self, app: FastAPI, host: str, port: int) -> None:
         # Overload soon passes the usual 1,024 connections, and then the probes would get none.
@@ -32,7 +33,7 @@ class HttpServer:
         config = uvicorn.Config(
             app,
             loop="uvloop",
-            http="h11",  # httptools puts no limit on the size of headers.
+            http=Connection,
             ws="none",
             log_config=None,
             log_level="warning",

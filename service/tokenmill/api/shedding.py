@@ -3,9 +3,11 @@
 from fastapi import APIRouter
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tokenmill.api.access import client_of
 from tokenmill.api.errors import error_response
+from tokenmill.api.uploads import upload_of
 from tokenmill.errors import TokenmillError
 from tokenmill.serving.service import Service
 
@@ -15,7 +17,7 @@ class _Addressed(BaseModel):
 
 
 class ShedLoad:
-    """Only a shortcut. A request that it lets through still meets the service's own limit."""
+    """Only a shortcut. A request that it lets through still has to pass admission."""
 
     def __init__(self, app: ASGIApp, service: Service, queued: APIRouter) -> None:
         """Every POST of `queued` takes a place in a model's queue."""
@@ -23,28 +25,21 @@ class ShedLoad:
         self._paths = {route.path for route in queued.routes if isinstance(route, APIRoute)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        queued = scope.get("method") == "POST" and scope["path"] in self._paths
-        full = [self._service.admission.full(model) for model in self._service.models]
-        if not (queued and self._service.lifecycle.ready and any(full)):
-            return await self._app(scope, receive, send)
-        if all(full) or self._names_a_full_model(first := await receive()):
-            return await error_response(self._service.admission.refusal(), scope["path"])(
-                scope, receive, send
-            )
-        return await self._app(scope, _starting_with(first, receive), send)
+        if scope.get("method") == "POST" and scope["path"] in self._paths and self._would_be_refused(scope):
+            refusal = error_response(self._service.admission.refusal(), scope["path"])
+            return await refusal(scope, receive, send)
+        return await self._app(scope, receive, send)
 
-    def _names_a_full_model(self, message: Message) -> bool:
-        try:
-            name = _Addressed.model_validate_json(message.get("body", b"")).model
-            return self._service.admission.full(self._service.model(name))
-        except (ValidationError, TokenmillError):  # Such as the first piece of a large body.
+    def _would_be_refused(self, scope: Scope) -> bool:
+        service, client, upload = self._service, client_of(scope), upload_of(scope)
+        full = [model for model in service.models if service.admission.refuses(model, client)]
+        if not (full and service.lifecycle.ready):
             return False
-
-
-def _starting_with(first: Message, receive: Receive) -> Receive:
-    unread = [first]
-
-    async def receive_again() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return receive_again
+        if len(full) == len(service.models):
+            return True
+        try:
+            return (
+                upload.small and service.model(_Addressed.model_validate_json(upload.content).model) in full
+            )
+        except (ValidationError, TokenmillError):
+            return False

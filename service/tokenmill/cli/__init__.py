@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 from typing import Any
 
 import click
@@ -32,9 +33,13 @@ class _Commands(click.Group):
 def main() -> None:
     """Export Hugging Face checkpoints to ONNX, verify them, and serve them."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That the slim image has no torch.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or it warns that there is no torch.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's pool would only spin against the model's.
-    gc.set_threshold(50_000, 20, 100)  # Each full collection stalls every stream.
+    # A collection stalls every stream. These keep the young ones under 200,000 objects, and full ones rare.
+    gc.set_threshold(50_000, 2, 1000)
+    # Beside a thread that parses a large body, the engine and the event loop wait this long for the GIL,
+    # many times in each step. Python's default is 5 ms.
+    sys.setswitchinterval(0.001)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("tokenmill").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.

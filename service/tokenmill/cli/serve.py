@@ -2,6 +2,7 @@
 
 import json
 import logging
+import secrets
 import shlex
 from contextlib import closing, suppress
 from pathlib import Path
@@ -16,7 +17,12 @@ from tokenmill.logs import JsonLines, StartUpLines
 from tokenmill.serving.settings import Settings
 
 if TYPE_CHECKING:
+    from tokenmill.api.access import Access
     from tokenmill.serving.service import Service
+
+_UNGUARDED = (
+    "{url} is open beyond this machine, with no key: anyone who reaches it can use it. See --api-key."
+)
 
 
 def _keys(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
@@ -50,8 +56,17 @@ def _keys(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> tupl
     "--grace-period", "Seconds for running requests after SIGTERM.", type=click.FloatRange(0), default=25
 )
 @setting("--api-key", "A key that clients must send. Repeatable.", multiple=True, callback=_keys)
-@setting("--admin-key", "The key for exporting, loading and deleting.", type=str.strip, metavar="TEXT")
+@setting(
+    "--admin-key",
+    "The key for exporting, loading and deleting.",
+    type=str.strip,
+    metavar="TEXT",
+    show_default="on loopback, a random one",
+)
 @setting("--cors-origin", "A web origin that may call the server. Repeatable.", multiple=True)
+@setting(
+    "--allowed-host", "A name that the server is reached by, as through a proxy. Repeatable.", multiple=True
+)
 @setting(
     "--checkpoint-root",
     "The folder under which export jobs may read checkpoints.",
@@ -62,7 +77,6 @@ def serve(models: tuple[str, ...], **given: Any) -> None:
 
     MODEL is a hub id, a checkpoint folder, an ONNX folder or a name in the store.
     """
-    from tokenmill.api.access import Access
     from tokenmill.api.app import create_app
     from tokenmill.api.server import HttpServer
     from tokenmill.exports.jobs import Jobs
@@ -72,7 +86,7 @@ def serve(models: tuple[str, ...], **given: Any) -> None:
     for flag in ("served_model_name", "revision", "draft_model", "tokenizer", "chat_template", "onnx_file"):
         if given[flag] and len(models) != 1:
             raise click.UsageError(f"--{flag.replace('_', '-')} needs exactly one MODEL.")
-    access = Access(given["host"], given["api_key"], given["admin_key"], given["cors_origin"])
+    access = _access(given)
     settings = Settings(**{name: given[name] for name in Settings.__dataclass_fields__})
     share_one_pool(settings.threads)
     log = logging.getLogger().handlers[0]
@@ -85,16 +99,31 @@ def serve(models: tuple[str, ...], **given: Any) -> None:
             create_app(service, jobs, access, given["checkpoint_root"]), access.host, given["port"]
         ) as server,
     ):
+        if not (access.on_loopback or access.api_keys):
+            click.echo(f"Warning   {_UNGUARDED.format(url=server.url)}", err=True)
         with service.lifecycle.start_up():
             for model in models:
                 _load(service, model, given)
-        click.echo(_welcome(service, server.url, needs_key=bool(access.api_keys)), err=True)
+        new_key = None if given["admin_key"] else access.admin_key
+        click.echo(_welcome(service, server.url, bool(access.api_keys), new_key), err=True)
         log.setFormatter(JsonLines())
         try:
             server.wait()
             raise TokenmillError("The HTTP server stopped by itself.")
         except KeyboardInterrupt:
             service.lifecycle.drain(given["grace_period"])
+
+
+def _access(given: dict[str, Any]) -> "Access":
+    from tokenmill.api.access import Access, is_loopback, split_keys, split_origins
+
+    # A person at this machine reads the new key in their terminal. Elsewhere, it would only end up in logs.
+    admin_key = given["admin_key"] or (secrets.token_hex(16) if is_loopback(given["host"]) else None)
+    origins, hosts = (
+        split_origins(" ".join(given["cors_origin"])),
+        split_keys(" ".join(given["allowed_host"])),
+    )
+    return Access(given["host"], given["api_key"], admin_key, origins, hosts)
 
 
 def _load(service: "Service", model: str, given: dict[str, Any]) -> None:
@@ -112,7 +141,7 @@ def _load(service: "Service", model: str, given: dict[str, Any]) -> None:
     )
 
 
-def _welcome(service: "Service", url: str, needs_key: bool) -> str:
+def _welcome(service: "Service", url: str, needs_key: bool, new_admin_key: str | None) -> str:
     lines = []
     for model in service.models:
         checked = model.spec.verification
@@ -124,6 +153,8 @@ def _welcome(service: "Service", url: str, needs_key: bool) -> str:
         f"cache up to {service.loader.budget.capacity >> 20} MB"
     )
     lines.append(f"Ready at  {url}")
+    if new_admin_key:
+        lines.append(f"Admin at  {url}/#admin-key={new_admin_key}")
     if not service.models:
         return "\n".join([*lines, "No model is loaded. Export one on that page, or with POST /v1/exports."])
     chat = {"messages": [{"role": "user", "content": "Hello"}]}

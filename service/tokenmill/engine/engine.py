@@ -15,7 +15,8 @@ from tokenmill.engine.worker import Worker
 
 log = logging.getLogger(__name__)
 
-HUNG_AFTER = 120.0  # Seconds in one step.
+HUNG_AFTER = 120.0  # Seconds in one step or command.
+_IDLE_SECONDS = 0.001  # The sleep while every sequence waits, as for a mask. Well under one step.
 
 
 class Engine:
@@ -24,19 +25,25 @@ class Engine:
         self._deliver, self._died = deliver, died
         self._workers: list[Worker] = []
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._step_began = math.inf
+        self._busy_since = math.inf
+        self.stopped = False  # For good. Nothing reads the inbox any more.
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     @property
+    def stuck_seconds(self) -> float:
+        """How long the present step or command has taken."""
+        return max(0, time.monotonic() - self._busy_since)
+
+    @property
     def alive(self) -> bool:
-        return self._thread.is_alive() and time.monotonic() - self._step_began < HUNG_AFTER
+        return not self.stopped and self.stuck_seconds < HUNG_AFTER
 
     def attach(self, worker: Worker) -> None:
         self._inbox.put(partial(self._workers.append, worker))
 
     def detach(self, worker: Worker) -> Future[None]:
-        """For a worker with no requests left. Its cached rows go back to the budget."""
+        """For a worker with no requests left. Its cache goes back to the budget."""
         done: Future[None] = Future()
         self._inbox.put(partial(self._workers.remove, worker))
         self._inbox.put(worker.clear_cache)
@@ -52,27 +59,37 @@ class Engine:
     def stop(self) -> None:
         self._inbox.put(None)
         if self.alive:
-            self._thread.join(HUNG_AFTER)
+            self._thread.join(HUNG_AFTER - self.stuck_seconds)
 
     def _run(self) -> None:
         try:
             while self._read_inbox():
-                self._step()
-        except Exception:
+                if not self._step():
+                    time.sleep(_IDLE_SECONDS)
+            self.stopped = True
+        except BaseException:  # A panic in a Rust library is no Exception.
+            self.stopped = True
             log.exception("The engine stopped")
             self._died()
 
-    def _step(self) -> None:
+    def _step(self) -> bool:
+        """False if no worker could do anything."""
+        progressed = False
         for worker in self._workers:
-            self._step_began = time.monotonic()
-            if worker.busy and (events := worker.step()):
-                self._deliver(events)
-        self._step_began = math.inf
+            if worker.busy:
+                self._busy_since, steps = time.monotonic(), worker.totals.steps
+                if events := worker.step():
+                    self._deliver(events)
+                progressed |= bool(events) or worker.totals.steps > steps
+        self._busy_since = math.inf
+        return progressed
 
     def _read_inbox(self) -> bool:
         """Sleeps until there is work. False means stop."""
         while not self._inbox.empty() or not any(worker.busy for worker in self._workers):
             if (command := self._inbox.get()) is None:
                 return False
+            self._busy_since = time.monotonic()
             command()
+            self._busy_since = math.inf
         return True

@@ -12,7 +12,7 @@ from tokenmill.json_types import Json
 from tokenmill.protocols import fields
 from tokenmill.protocols.base import named_event
 from tokenmill.protocols.blocks import BlockReply
-from tokenmill.protocols.fields import Content, Function, Harmless, JsonObject, Strict, TextPart
+from tokenmill.protocols.fields import Content, Function, Harmless, Items, JsonObject, Strict, TextPart
 from tokenmill.protocols.problems import Problem
 from tokenmill.serving import request as limits
 from tokenmill.serving.request import Options, Request, ToolChoice
@@ -49,7 +49,7 @@ class ToolResult(Strict):
     cache_control: Harmless = None
 
 
-Blocks = list[Annotated[TextPart | Thinking | ToolUse | ToolResult, Field(discriminator="type")]]
+Blocks = Items[Annotated[TextPart | Thinking | ToolUse | ToolResult, Field(discriminator="type")]]
 
 
 class Turn(Strict):
@@ -104,7 +104,7 @@ class CountBody(Strict):
     model_config = fields.example(messages=[{"role": "user", "content": "Hello!"}])
 
     model: str | None = None
-    messages: list[Turn] = Field(min_length=1, fail_fast=True)
+    messages: Items[Turn] = Field(min_length=1)
     system: Content = Field(default=[])
     tools: fields.Tools[AnthropicTool] = Field(default=[])
     tool_choice: AnthropicToolChoice = AnthropicToolChoice(type="auto")

@@ -1,6 +1,6 @@
 """What every protocol provides, and the two forms of server-sent event."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from pydantic_core import to_json
@@ -15,7 +15,7 @@ class Reply(Protocol):
 
     def whole(self, choices: list[Update]) -> Any: ...
 
-    def events(self, update: Update) -> Iterable[bytes]: ...
+    def events(self, update: Update) -> Iterator[bytes]: ...
 
     def last_events(self, problem: Problem | None) -> Iterable[bytes]: ...
 

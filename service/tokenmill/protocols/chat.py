@@ -7,8 +7,9 @@ from pydantic import Field
 from tokenmill.errors import InvalidRequestError
 from tokenmill.json_types import Json
 from tokenmill.protocols import fields
-from tokenmill.protocols.fields import Content, Function, Harmless, JsonObject, Strict, Tools, only
+from tokenmill.protocols.fields import Content, Function, Harmless, Items, JsonObject, Strict, Tools, only
 from tokenmill.protocols.openai import OpenAIBody, OpenAIReply, tool_choice
+from tokenmill.protocols.shape import check_embedded
 from tokenmill.serving.request import Alternatives, Count, Request
 from tokenmill.serving.stream import Stream, Update
 from tokenmill.text.parts import Call, Part
@@ -33,7 +34,7 @@ class Message(Strict):
     content: Content | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastCall] = Field(default=[])
+    tool_calls: Items[PastCall] = Field(default=[])
     tool_call_id: str | None = None
     # The official client's reply object carries these, and is often sent back as history.
     annotations: Harmless = None
@@ -61,13 +62,14 @@ class Tool(Strict):
 class Conversation(Strict):
     """The fields that make a chat's prompt."""
 
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: Items[Message] = Field(min_length=1)
     tools: Tools[Tool] = Field(default=[])
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: JsonObject = Field(default={})
 
     def chat(self) -> Chat:
+        check_embedded((c.function.arguments for m in self.messages for c in m.tool_calls), "messages")
         return Chat(
             [message.for_template() for message in self.messages],
             [tool.function.for_template() for tool in self.tools],

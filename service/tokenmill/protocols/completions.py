@@ -8,20 +8,18 @@ from pydantic import Field, StrictInt
 from tokenmill.engine.events import Token
 from tokenmill.errors import InvalidRequestError
 from tokenmill.json_types import Json
-from tokenmill.protocols.fields import example, only
+from tokenmill.protocols.fields import Items, example, only
 from tokenmill.protocols.openai import OpenAIBody, OpenAIReply
 from tokenmill.serving.request import Alternatives, Prompt, Request
 from tokenmill.serving.stream import Stream, Update
 
-Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+Ids = Items[StrictInt]
 
 
 class CompletionBody(OpenAIBody):
     model_config = example(prompt="Once upon a time", max_tokens=32)
 
-    prompt: (
-        str | Ids | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
-    )
+    prompt: str | Ids | Items[str] | Items[Ids]
     echo: bool = False
     logprobs: Alternatives | None = None
     best_of: int | None = Field(None, description="Only the value of `n` is supported.")

@@ -11,6 +11,8 @@ from tokenmill.serving.request import MOST_TOOLS
 
 T = TypeVar("T")
 
+_MOST_FIELDS = 64  # More than any body has.
+
 
 class Strict(BaseModel):
     """Refuses unknown fields, so that no option is ever ignored. A null is the same as no field."""
@@ -20,7 +22,14 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, data: Any) -> Any:
-        return {name: v for name, v in data.items() if v is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in data.items() if value is not None}
+        if len(given) > _MOST_FIELDS:  # pydantic would build an error for each unknown one.
+            known = {field.alias or name for name, field in cls.model_fields.items()}
+            known.add(next(name for name in given if name not in known))
+            return {name: value for name, value in given.items() if name in known}
+        return given
 
 
 def example(**body: Any) -> ConfigDict:
@@ -55,7 +64,8 @@ Harmless = Annotated[Any, Field(description="Accepted. It cannot change the outp
 JsonObject = Annotated[Json, AfterValidator(_sendable)]
 Text = Annotated[str, AfterValidator(_sendable)]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
-Tools = Annotated[list[T], Field(max_length=MOST_TOOLS)]
+Items = Annotated[list[T], Field(fail_fast=True)]  # One error, however many items are wrong.
+Tools = Annotated[Items[T], Field(max_length=MOST_TOOLS)]
 
 
 class TextPart(Strict):
@@ -68,7 +78,7 @@ class TextPart(Strict):
     parsed: Harmless = None
 
 
-Content = Annotated[list[TextPart], text_or(list[TextPart])]
+Content = Annotated[Items[TextPart], text_or(list[TextPart])]
 
 
 def text_of(parts: list[TextPart]) -> str:

@@ -13,7 +13,7 @@ from tokenmill.engine.grammars.grammar import Constraint
 from tokenmill.errors import InvalidRequestError
 from tokenmill.json_types import Json
 from tokenmill.protocols.base import data_event
-from tokenmill.protocols.fields import Function, Harmless, JsonObject, Strict, Text, only
+from tokenmill.protocols.fields import Function, Harmless, Items, JsonObject, Strict, Text, only
 from tokenmill.protocols.problems import Problem
 from tokenmill.serving.request import Options, ToolChoice
 from tokenmill.serving.stream import Stream, Update
@@ -48,7 +48,7 @@ class ResponseFormat(Strict):
 class StructuredOutputs(Strict):
     json_schema: JsonObject | None = Field(None, alias="json")
     regex: Text | None = None
-    choice: list[Text] | None = Field(None, min_length=1)
+    choice: Items[Text] | None = Field(None, min_length=1)
     grammar: Text | None = Field(None, description="Lark or GBNF.")
 
     def constraint(self) -> Constraint:

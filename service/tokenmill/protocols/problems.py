@@ -1,11 +1,14 @@
 """Every refusal and failure, in the shape that each protocol's clients read."""
 
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tokenmill import errors
+from tokenmill.json_types import Json
 
+_OPENAI_TYPES = {403: "permission_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -16,6 +19,9 @@ _ANTHROPIC_TYPES = {
     503: "overloaded_error",
 }
 _TGI_TYPES = {429: "overloaded", 500: "generation", 503: "overloaded"}
+
+_BRIEF = reprlib.Repr()  # `repr` would write out all of a huge value.
+_BRIEF.maxlevel, _BRIEF.maxstring = 2, 80
 
 
 @dataclass(frozen=True)
@@ -30,15 +36,15 @@ class Problem:
     def text(self) -> str:
         return self.message.encode(errors="backslashreplace").decode()  # It may quote a lone surrogate.
 
-    def for_openai(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+    def for_openai(self) -> Json:
+        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": self.text, "type": kind, "param": self.param, "code": self.code}}
 
-    def for_anthropic(self) -> dict[str, Any]:
+    def for_anthropic(self) -> Json:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": self.text}}
 
-    def for_tgi(self) -> dict[str, Any]:
+    def for_tgi(self) -> Json:
         return {"error": self.text, "error_type": _TGI_TYPES.get(self.status, "validation")}
 
 
@@ -60,13 +66,10 @@ def problem_of(error: Exception) -> Problem:
 
 
 def first_mistake(mistakes: Sequence[Mapping[str, Any]]) -> errors.InvalidRequestError:
-    """Of pydantic's findings. For a value that fits none of several forms, the form that got furthest."""
+    """Picks from pydantic's errors. If a value fits no member of a union, the one that got furthest in it."""
     mistake = max(
         mistakes, key=lambda other: len(other["loc"]) * (other["loc"][:1] == mistakes[0]["loc"][:1])
     )
-    if mistake["type"] == "json_invalid":
-        where = f", at character {mistake['loc'][-1]}" if mistake["loc"] else ""
-        return errors.InvalidRequestError(None, f"The body is not JSON: {mistake['ctx']['error']}{where}.")
     parts = [ascii(part).strip("'")[:80] for part in mistake["loc"]]
     name = ".".join(part for part in parts if not _names_a_form(part)) or "body"
     if mistake["type"] == "missing":
@@ -74,7 +77,7 @@ def first_mistake(mistakes: Sequence[Mapping[str, Any]]) -> errors.InvalidReques
     if mistake["type"] == "extra_forbidden":
         return errors.InvalidRequestError(name, "is not supported.")
     rule = mistake["msg"].removeprefix("Value error, ")[:300]
-    found = repr(mistake["input"])[:80]
+    found = _BRIEF.repr(mistake["input"])[:80]
     return errors.InvalidRequestError(name, f"{rule[0].lower()}{rule[1:]}, but it is {found}.")
 
 

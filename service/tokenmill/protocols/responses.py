@@ -16,6 +16,7 @@ from tokenmill.protocols.blocks import BlockReply
 from tokenmill.protocols.fields import Content, Function, Harmless, JsonObject, Strict, Text, only
 from tokenmill.protocols.openai import JsonSchema, tool_choice
 from tokenmill.protocols.problems import Problem
+from tokenmill.protocols.shape import check_embedded
 from tokenmill.serving import request as limits
 from tokenmill.serving.request import Options, Request
 from tokenmill.serving.stream import Stream, Update
@@ -38,7 +39,7 @@ class MessageItem(Item):
 
 class ReasoningItem(Item):
     type: Literal["reasoning"]
-    content: list[dict[str, str]] = Field(default=[])
+    content: fields.Items[Annotated[dict[str, str], Field(fail_fast=True)]] = Field(default=[])
     summary: Harmless = None
 
 
@@ -63,7 +64,9 @@ def _as_items(given: Any) -> Any:
     return [{"type": "message", **item} if isinstance(item, dict) else item for item in items]
 
 
-Items = list[Annotated[MessageItem | ReasoningItem | CallItem | ResultItem, Field(discriminator="type")]]
+Inputs = fields.Items[
+    Annotated[MessageItem | ReasoningItem | CallItem | ResultItem, Field(discriminator="type")]
+]
 
 
 class FunctionTool(Function):
@@ -83,7 +86,7 @@ class ResponsesBody(Strict):
 
     model: str | None = None
     input: Annotated[
-        Items, Field(min_length=1), BeforeValidator(_as_items, json_schema_input_type=str | Items)
+        Inputs, Field(min_length=1), BeforeValidator(_as_items, json_schema_input_type=str | Inputs)
     ]
     instructions: Text | None = None
     max_output_tokens: limits.Count | None = None
@@ -122,12 +125,13 @@ class ResponsesBody(Strict):
         return ResponsesReply(self, stream)
 
     def _messages(self) -> list[Json]:
+        check_embedded((item.arguments for item in self.input if isinstance(item, CallItem)), "input")
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
 
         def assistant() -> Json:
             """One reply's reasoning, text and calls come as separate items."""
             if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": ""})
+                messages.append({"role": "assistant", "content": []})
             return messages[-1]
 
         for item in self.input:
@@ -141,11 +145,11 @@ class ResponsesBody(Strict):
                 case ReasoningItem():
                     assistant()["reasoning_content"] = "".join(part.get("text", "") for part in item.content)
                 case MessageItem(role="assistant"):
-                    assistant()["content"] += fields.text_of(item.content)
+                    assistant()["content"].append(fields.text_of(item.content))
                 case MessageItem():
                     role = "system" if item.role == "developer" else item.role
                     messages.append({"role": role, "content": fields.text_of(item.content)})
-        return messages
+        return [m | {"content": "".join(m["content"])} if m["role"] == "assistant" else m for m in messages]
 
 
 class ResponsesReply(BlockReply):

@@ -13,6 +13,7 @@ from tokenmill.json_types import Json
 from tokenmill.protocols.base import data_event
 from tokenmill.protocols.fields import JsonObject, Strict, Text, example, only
 from tokenmill.protocols.problems import Problem
+from tokenmill.protocols.shape import check_embedded
 from tokenmill.serving import request as limits
 from tokenmill.serving.request import Options, Request
 from tokenmill.serving.stream import Stream, Update
@@ -28,11 +29,14 @@ class RegexGrammar(Strict):
         return Constraint("parameters.grammar", "regex", self.value)
 
 
+def _parsed_if_text(schema: object) -> object:
+    check_embedded([schema], "parameters.grammar")
+    return from_json(schema.encode()) if isinstance(schema, str) else schema
+
+
 class JsonGrammar(Strict):
     type: Literal["json", "json_schema"]
-    value: Annotated[
-        JsonObject, BeforeValidator(lambda v: from_json(v.encode()) if isinstance(v, str) else v)
-    ]
+    value: Annotated[JsonObject, BeforeValidator(_parsed_if_text)]
 
     def constraint(self) -> Constraint:
         schema = self.value.get("schema") if self.type == "json_schema" else None

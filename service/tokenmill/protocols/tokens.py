@@ -6,7 +6,7 @@ from tokenmill.errors import InvalidRequestError
 from tokenmill.json_types import Json
 from tokenmill.protocols.chat import Conversation, Message
 from tokenmill.protocols.completions import Ids
-from tokenmill.protocols.fields import Strict, example
+from tokenmill.protocols.fields import Items, Strict, example
 from tokenmill.serving.prompts import PromptEncoder
 
 
@@ -15,7 +15,7 @@ class TokenizeBody(Conversation):
 
     model: str | None = None
     prompt: str | None = None
-    messages: list[Message] = Field(default=[], fail_fast=True)
+    messages: Items[Message] = Field(default=[])
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 

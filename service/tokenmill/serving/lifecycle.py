@@ -6,10 +6,8 @@ from contextlib import contextmanager
 
 from tokenmill.errors import NotReadyError
 from tokenmill.serving.admission import Admission
-from tokenmill.serving.engine_client import EngineClient
+from tokenmill.serving.engine_client import POLL_SECONDS, EngineClient
 from tokenmill.serving.registry import Registry
-
-POLL_SECONDS = 0.05  # How often a shutdown or an unload looks whether the requests have finished.
 
 
 class Lifecycle:
@@ -26,8 +24,13 @@ class Lifecycle:
         return self.alive and bool(self._registry.models) and not self.unavailable
 
     def check_open(self) -> None:
-        if self.unavailable or not self.alive:
-            raise NotReadyError(self.unavailable or "The engine has stopped.")
+        if self.unavailable:
+            raise NotReadyError(self.unavailable)
+        self.check_engine()
+
+    def check_engine(self) -> None:
+        if not self.alive:
+            raise NotReadyError("The engine has stopped.")
 
     @contextmanager
     def start_up(self) -> Iterator[None]:

@@ -13,8 +13,7 @@ from tokenmill.memory_hints import return_free_memory
 from tokenmill.runtime.cuda import free_device_bytes
 from tokenmill.runtime.session import USUAL_PRECISION, choose_provider, use_threads
 from tokenmill.serving.admission import Admission
-from tokenmill.serving.engine_client import EngineClient
-from tokenmill.serving.lifecycle import POLL_SECONDS
+from tokenmill.serving.engine_client import POLL_SECONDS, EngineClient
 from tokenmill.serving.locate import locate
 from tokenmill.serving.model import Model
 from tokenmill.serving.registry import Registry
@@ -63,9 +62,13 @@ class Loader:
                 self._load(own_spec(folder), (folder.name,))
 
     async def unload(self, name: str) -> None:
-        """Takes no new requests for the model, and returns once the running ones have finished."""
-        model = await asyncio.to_thread(self._registry.withdraw, name)
-        while self._admission.in_flight(model):  # noqa: ASYNC110 - An event would cost every request.
+        """Takes no new requests for the model, and returns once the running ones have finished.
+
+        By an alias, it takes away only that name.
+        """
+        if not (model := await asyncio.to_thread(self._registry.withdraw, name)):
+            return
+        while self._admission.in_flight(model) and self._engine.alive:  # noqa: ASYNC110
             await asyncio.sleep(POLL_SECONDS)
         await self._engine.detach(model.worker)
         await asyncio.to_thread(model.close)
@@ -73,8 +76,8 @@ class Loader:
 
     def delete(self, store: Store, name: str) -> None:
         with self._registry.changing:
-            if self._registry.served_from(store.get(name), or_leaving=True):
-                raise ConflictError(f"{name} is being served. Unload it first.")
+            if model := self._registry.served_from(store.get(name), or_leaving=True):
+                raise ConflictError(f"{name} is being served as {model.name}. Unload that first.")
             try:
                 store.delete(name)
             except OSError as error:

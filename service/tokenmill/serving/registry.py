@@ -25,7 +25,7 @@ class Registry:
 
     def served_from(self, folder: Path, or_leaving: bool = False) -> Model | None:
         models = self.models + self.leaving if or_leaving else self.models
-        return next((model for model in models if model.spec.folder.samefile(folder)), None)
+        return next((model for model in models if _same_folder(model.spec.folder, folder)), None)
 
     def check_free(self, names: tuple[str, ...]) -> None:
         if taken := [name for model in self.models for name in model.names if name in names]:
@@ -34,8 +34,20 @@ class Registry:
     def add(self, model: Model) -> None:
         self.models = [*self.models, model]
 
-    def withdraw(self, name: str) -> Model:
+    def withdraw(self, name: str) -> Model | None:
+        """A model leaves with its primary name, and its aliases go too. An alias goes alone."""
         with self.changing:
-            self.leaving.append(model := self.get(name))
+            model = self.get(name)
+            if name != model.name:
+                model.names = tuple(other for other in model.names if other != name)
+                return None
+            self.leaving.append(model)
             self.models = [other for other in self.models if other is not model]
             return model
+
+
+def _same_folder(served: Path, other: Path) -> bool:
+    try:
+        return served.samefile(other)
+    except OSError:  # A model goes on being served after its folder has been moved or deleted.
+        return False

@@ -25,7 +25,7 @@ def _as_list(stop: object) -> object:
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
 Stops = Annotated[
     list[Stop],
-    Field(max_length=MOST_STOPS),
+    Field(max_length=MOST_STOPS, fail_fast=True),
     BeforeValidator(_as_list, json_schema_input_type=Stop | list[Stop]),
 ]
 Count = Annotated[int, Field(ge=0)]
@@ -35,6 +35,9 @@ Share = Annotated[float, Field(ge=0, le=1)]
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+LogitBias = Annotated[
+    dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096, fail_fast=True)
+]
 Alternatives = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 
 
@@ -53,10 +56,10 @@ class Options(BaseModel):
     repetition_penalty: RepetitionPenalty | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(None, max_length=4096)
+    logit_bias: LogitBias | None = None
     seed: Seed | None = None
     stop: Stops | None = None
-    stop_token_ids: list[int] | None = Field(None, max_length=1024)
+    stop_token_ids: Annotated[list[int], Field(max_length=1024, fail_fast=True)] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
 
@@ -85,5 +88,7 @@ class Request:
     score_prompt: bool = False
     constraint: Constraint | None = None
     tool_choice: ToolChoice = ToolChoice()
-    scope: Hashable = None  # Only requests of one scope share cached tokens.
-    field_names: Mapping[str, str] = field(default_factory=dict)  # Where the client's words differ.
+    scope: Hashable = (
+        None  # Whose it is. Requests of one scope share cached tokens, and a share of the queue.
+    )
+    field_names: Mapping[str, str] = field(default_factory=dict)  # The protocol's names, for error messages.

@@ -1,15 +1,14 @@
 """A request's way to the engine: find its model, take a place, plan, and stream."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
 from tokenmill.errors import NotFoundError, NotReadyError
 from tokenmill.serving.admission import Admission
 from tokenmill.serving.engine_client import EngineClient
+from tokenmill.serving.fair_pool import FairPool
 from tokenmill.serving.lifecycle import Lifecycle
 from tokenmill.serving.loading import Loader
 from tokenmill.serving.model import Model
@@ -21,7 +20,8 @@ from tokenmill.serving.stream import Observer, Stream
 
 T = TypeVar("T")
 
-_PLANNING_THREADS = 4  # So that one slow tokenization or grammar does not hold up the next request.
+# For one client of one model, so that one slow prompt does not hold up its next. As many are left for others.
+_PLANNING_THREADS = 4
 
 
 class Service:
@@ -35,7 +35,7 @@ class Service:
             self._engine.stop()
             raise
         self.observer: Observer | None = None
-        self._planners = ThreadPoolExecutor(_PLANNING_THREADS, "plan")
+        self._planners = FairPool(2 * _PLANNING_THREADS, "plan", per_client=_PLANNING_THREADS)
 
     @property
     def models(self) -> list[Model]:
@@ -54,22 +54,25 @@ class Service:
         """Every refusal is raised on entry, before any output. Leaving stops whatever is unfinished."""
         self.lifecycle.check_open()
         model = self.model(request.model)
-        with self.admission.admit(model):
-            plan = await self._off_loop(partial(model.planner.plan, request))
-            with closing(Stream(self._engine, model, request, plan, self.observer)) as stream:
+        with self.admission.admit(model, request.scope) as place, ExitStack() as cleanup:
+            async with place.waiting():
+                plan = await self._planners.run(
+                    (request.scope, model.name), partial(model.planner.plan, request)
+                )
+                self.lifecycle.check_engine()
+                stream = Stream(self._engine, model, request, plan, self.observer)
+                cleanup.callback(stream.close)
                 await stream.begun()
-                yield stream
+            yield stream
 
-    async def with_encoder(self, name: str | None, work: Callable[[PromptEncoder], T]) -> T:
+    async def with_encoder(self, name: str | None, client: Hashable, work: Callable[[PromptEncoder], T]) -> T:
         """For a request that needs only a model's tokenizer and template. It takes a place like any other."""
         self.lifecycle.check_open()
         model = self.model(name)
-        with self.admission.admit(model):
-            return await self._off_loop(partial(work, model.encoder))
+        with self.admission.admit(model, client) as place:
+            async with place.waiting():
+                return await self._planners.run((client, model.name), partial(work, model.encoder))
 
     def close(self) -> None:
-        self._planners.shutdown(wait=False, cancel_futures=True)
+        self._planners.close()
         self._engine.stop()
-
-    async def _off_loop(self, work: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._planners.submit(work))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Protocol
 
-from tokenmill.engine.events import Delta, Event, Failure, Finish, Token
+from tokenmill.engine.events import Delta, Finish, Token
 from tokenmill.engine.generation import Generation
 from tokenmill.errors import TokenmillError
 from tokenmill.serving.engine_client import EngineClient
@@ -45,7 +45,7 @@ class Usage:
 
 
 class Observer(Protocol):
-    """Hears how long things took, in seconds."""
+    """Is told each request's latencies, in seconds."""
 
     def first_token(self, model: str, seconds: float) -> None: ...
 
@@ -58,13 +58,13 @@ class Observer(Protocol):
 class _Choice:
     index: int
     parser: Parser
-    heard: float | None = None
+    last_output: float | None = None
     called_tools: bool = False
     deltas: list[Delta] = field(default_factory=list)
 
 
 class Stream:
-    """Events wait here and are merged for a slow reader, so the engine never waits. Close it when done."""
+    """Holds events, and merges them for a slow reader, so the engine never waits. Close it when done."""
 
     def __init__(
         self, engine: EngineClient, model: Model, request: Request, plan: Plan, observer: Observer | None
@@ -73,7 +73,7 @@ class Stream:
         self.model_name = request.model or model.name
         self.usage = Usage(sum(map(len, plan.prompts)))
         self._engine, self._worker, self._observer = engine, model.worker, observer
-        # With the prefix cache off, its own choices still share.
+        # With the prefix cache off, a scope of its own still lets the request's choices share their prompt.
         self._scope = request.scope if model.settings.prefix_cache else object()
         self._client, self._id = request.scope, object()
         self._began = time.monotonic()
@@ -81,17 +81,20 @@ class Stream:
         self._choices: dict[int, _Choice] = {}  # By sequence, until its finish has been read.
         self._error: TokenmillError | None = None
         self._arrived = asyncio.Event()
-        # In waves, so that one large request leaves rows for others.
+        self._streamed = True  # Whether each token wakes the reader, or only a choice's end.
+        # Choices start in waves of three quarters of the rows, so that one request leaves rows for others.
         for _ in range(max(1, model.limits.rows * 3 // 4)):
             self._start_next()
 
-    def put(self, event: Event) -> None:
-        if isinstance(event, Failure):
-            self._error = event.error
-        else:
-            choice = self._choices[event.sequence]
-            choice.deltas.append(event)
-            self._observe(choice, event)
+    def put(self, delta: Delta) -> None:
+        choice = self._choices[delta.sequence]
+        choice.deltas.append(delta)
+        self._observe(choice, delta)
+        if self._streamed or delta.finish:
+            self._arrived.set()
+
+    def fail(self, error: TokenmillError) -> None:
+        self._error = error
         self._arrived.set()
 
     async def begun(self) -> None:
@@ -111,12 +114,16 @@ class Stream:
 
     async def whole(self) -> list[Update]:
         """One update for each choice, in order."""
+        self._streamed = False
         choices: list[list[Update]] = [[] for _ in self.plan.tasks]
         async for update in self:
             choices[update.choice].append(update)
         return [merged(updates) for updates in choices]
 
     def close(self) -> None:
+        self._error = (
+            None  # Its traceback refers to this stream, and a cycle would keep the request in memory.
+        )
         for sequence in self._choices:
             self._engine.cancel(self._worker, sequence)
 
@@ -145,13 +152,13 @@ class Stream:
 
     def _observe(self, choice: _Choice, delta: Delta) -> None:
         observer, now, name = self._observer, time.monotonic(), self.model.name
-        if observer and choice.heard is None:
+        if observer and choice.last_output is None:
             observer.first_token(name, now - self._began)
-        elif observer and choice.heard:
-            observer.next_token(name, now - choice.heard)
+        elif observer and choice.last_output:
+            observer.next_token(name, now - choice.last_output)
         if observer and delta.finish:
             observer.finished(name, now - self._began, delta.finish.queue_seconds)
-        choice.heard = now
+        choice.last_output = now
 
 
 def merged(updates: list[Update]) -> Update:

@@ -1,6 +1,15 @@
 import { byId } from "./dom.js";
 
-let key = ""; // Kept in memory only.
+// The link that the server prints at start-up carries the admin key. It leaves the address bar, and lasts as
+// long as this tab. A key that is typed in is kept in memory only.
+let key = sessionStorage.getItem("admin-key") ?? "";
+
+export function takeKeyFromLink() {
+  const linked = new URLSearchParams(location.hash.slice(1)).get("admin-key");
+  if (!linked) return;
+  sessionStorage.setItem("admin-key", (key = linked));
+  history.replaceState(null, "", "#export");
+}
 
 export async function call(path, { method, body, signal } = {}) {
   for (;;) {

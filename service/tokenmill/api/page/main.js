@@ -1,8 +1,10 @@
+import { takeKeyFromLink } from "./api.js";
 import { listModels } from "./chat.js";
 import { byId, guarded } from "./dom.js";
 import { listJobs } from "./exports.js";
 
 const showView = guarded(async () => {
+  takeKeyFromLink();
   const view = location.hash === "#export" ? "export" : "chat";
   for (const name of ["chat", "export"]) {
     byId(`${name}-view`).hidden = name !== view;
