@@ -42,6 +42,20 @@ def test_any_bytes_are_lines_with_problems(content):
     assert all(found.problem for found in read_lines(content, "m"))
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[", "one whole request on each line"),
+        ('{"custom_id": "a",}', "at character"),
+        (line("a").replace("POST", "POST "), "the method 'POST '"),
+        ("9" * 5000, "thousands of digits"),
+    ],
+)
+def test_a_bad_lines_problem_names_the_cause(text, words):
+    (found,) = read_lines(text.encode(), "m")
+    assert words in found.problem
+
+
 def test_bad_lines_get_records_and_a_run_resumes(exported, tmp_path):
     requests, results = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     texts = [

@@ -38,7 +38,8 @@ def read_lines(content: bytes, model: str) -> Iterator[Line]:
         except UnicodeError:
             yield Line(number, id, problem="is not UTF-8 text.")
         except json.JSONDecodeError as error:
-            yield Line(number, id, problem=f"is not JSON: {error.msg}.")
+            mistake = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+            yield Line(number, id, problem=f"is not JSON: {mistake}. Write one whole request on each line.")
         except (ValueError, RecursionError):
             yield Line(number, id, problem="nests too deeply, or has a number with thousands of digits.")
         else:
@@ -67,8 +68,10 @@ def unanswered(lines: list[Line], answered: Container[str]) -> list[Line]:
 def _line(number: int, id: str, fields: object) -> Line:
     match fields:
         case {"custom_id": str(custom_id), "url": str(url), "body": dict(body), **rest}:
-            if rest.get("method", "POST") != "POST":
-                return Line(number, id, custom_id, problem="has a method other than POST.")
+            if (method := rest.get("method", "POST")) != "POST":
+                return Line(
+                    number, id, custom_id, problem=f"has the method {method!a:.80}, but must be 'POST'."
+                )
             return Line(number, id, custom_id, url, {**body, "model": None})
     given = fields.get("custom_id") if isinstance(fields, dict) else None
     return Line(
