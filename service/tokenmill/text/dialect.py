@@ -1,6 +1,6 @@
 """The Jinja that chat templates are written in: transformers' settings, filters, functions and one tag.
 
-transformers' own renderer takes ten times as long to import, in every process that renders, and gives no
+transformers' own renderer takes five times as long to start, in every process that renders, and gives no
 access to a template's literals. The tests hold this one to the same output.
 """
 
