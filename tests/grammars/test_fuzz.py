@@ -140,6 +140,8 @@ def schema_outcome(schema, seed):
 
 @fuzz
 @given(SCHEMAS, st.integers(0, 9))
+@example({"type": "integer", "minimum": 2**64, "maximum": 2**64}, 0)
+@example({"type": "integer", "minimum": -(2**64), "maximum": -(2**64)}, 0)
 def test_a_schema_is_refused_or_its_replies_validate(schema, seed):
     if isinstance(text := schema_outcome(schema, seed), str):
         jsonschema.Draft202012Validator(schema).validate(json.loads(text))

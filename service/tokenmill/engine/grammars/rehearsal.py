@@ -7,15 +7,23 @@ from contextlib import suppress
 
 from tokenmill.engine.grammars.constraint import Constraint
 from tokenmill.engine.grammars.matcher import Matcher, TooComplexError, Vocabulary
+from tokenmill.engine.grammars.simple import LARGEST_EXACT_INTEGER
 from tokenmill.errors import InvalidRequestError
 
 REHEARSED_TOKENS = 48  # Twice what `(\w+\s?){1,500}` takes to pass its limit, on 49,000 tokens.
 _MOST_PATTERNS = 8
 _PATTERN = re.compile(r'"pattern"\s*:\s*("(?:[^"\\]|\\.)*")')
+# A minimum above zero or a maximum below it.
+_FAR_BOUND = re.compile(r'(?:inimum"\s*:\s*|aximum"\s*:\s*-)([0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)')
 
 
 def rehearse(constraint: Constraint, vocabulary: Vocabulary) -> None:
     """Seeded, so a grammar always gets the same verdict."""
+    # llguidance clamps such a bound, and would then allow numbers that break it.
+    if any(float(bound) > LARGEST_EXACT_INTEGER for bound in _FAR_BOUND.findall(constraint.source)):
+        raise InvalidRequestError(
+            constraint.field, f"cannot be enforced: it allows only numbers beyond ±{LARGEST_EXACT_INTEGER}."
+        )
     for part in (constraint, *_counting_patterns(constraint)):
         try:
             _walk(Matcher(part, vocabulary, headroom=1), vocabulary)

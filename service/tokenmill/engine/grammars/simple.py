@@ -20,11 +20,13 @@ _DEEPEST = 24
 _MOST_PROPERTIES = 100
 _MOST_BRANCHES = 16  # Of `anyOf`, that a mask may have to follow at once.
 
+LARGEST_EXACT_INTEGER = 2**53 - 1  # llguidance reads numbers as doubles.
+
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "$comment"}
 _ROOT_KEYWORDS = {"$schema", "$defs", "definitions"}
 _LARGEST_BOUNDS = {
     **dict.fromkeys(["minLength", "maxLength", "minItems", "maxItems"], 5_000),
-    **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], 2**53),
+    **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], LARGEST_EXACT_INTEGER),
 }
 _PLAIN_NUMBER = re.compile(r"-?\d+(\.\d{1,6})?")
 _LOCAL_REF = re.compile(r"#/(\$defs|definitions)/([\w.-]+)", re.ASCII)
@@ -113,7 +115,7 @@ class _Measure:
             if isinstance(value, str):
                 self._add((len(value) + 1) * repeats)
             elif value is not None:
-                _require(isinstance(value, int) and abs(value) <= _LARGEST_BOUNDS["maximum"])
+                _require(isinstance(value, int) and abs(value) <= LARGEST_EXACT_INTEGER)
                 self._add(_SUBSCHEMA_SIZE * repeats)
 
     def _resolve(self, reference: Any) -> Any:
