@@ -70,6 +70,7 @@ def check_random_schedule(rng, runner, draft, solo, longest):
     for sequence, task in zip(sequences, tasks, strict=True):
         found, expected = bench.output(sequence), alone(task, solo)
         assert found == (expected[: len(found)] if sequence in cancelled else expected)
+    assert not draft or bench.worker._speculator._draft_model, "The draft model failed."
     assert budget.available == budget.capacity
     bench.worker.clear_cache()
     assert (budget.used, budget.reserved, budget.idle(), budget.claims, budget.holders) == (0, 0, [], {}, {})

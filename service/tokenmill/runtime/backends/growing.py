@@ -15,6 +15,8 @@ from tokenmill.runtime.session import open_session
 # Which rows may share a call: none, those of one length, or any, with the shorter pasts padded on that side.
 Batching = Literal["none", "equal", "left", "right"]
 
+# These graphs may give logits for every token of a span, so spans are kept short.
+_MAX_PREFILL_SPAN, _MAX_DECODE_SPAN = 256, 8
 # Rows share a call while padding makes them at most this much larger. A call holds them twice: in and out.
 _MOST_PADDED = 1.5
 _FREE_PADDING = 16  # Tokens that every row is charged for, so that short rows always share a call.
@@ -37,11 +39,11 @@ class GrowingRunner:
 
     @property
     def limits(self) -> Limits:
-        max_decode_span = 8 if self.continues_with_several and self.gives_all_logits else 1
+        max_decode_span = _MAX_DECODE_SPAN if self.continues_with_several and self.gives_all_logits else 1
         return Limits(
             rows=self._config.rows,
             context=self._config.context,
-            max_prefill_span=256,
+            max_prefill_span=_MAX_PREFILL_SPAN,
             max_decode_span=max_decode_span,
         )
 

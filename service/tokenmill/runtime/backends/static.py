@@ -10,7 +10,8 @@ from tokenmill.runtime.row_memory import os_page_tokens
 from tokenmill.runtime.runner import Limits, Logits, RowSize, RunnerConfig, Span
 from tokenmill.runtime.session import open_session
 
-_MAX_DECODE_SPAN = 8
+# The graph gives logits for every token of a span, so spans are kept short.
+_MAX_PREFILL_SPAN, _MAX_DECODE_SPAN = 256, 8
 
 
 class StaticRunner(InPlaceRunner):
@@ -23,7 +24,7 @@ class StaticRunner(InPlaceRunner):
         self.limits = Limits(
             rows=cache.rows,
             context=config.context,
-            max_prefill_span=256,
+            max_prefill_span=_MAX_PREFILL_SPAN,
             max_decode_span=_MAX_DECODE_SPAN,
         )
         self.row_size = RowSize(shape.token_bytes, slack=_MAX_DECODE_SPAN + os_page_tokens(shape))
