@@ -86,6 +86,3 @@ class PackedRunner(InPlaceRunner):
         if self._bound.get(lane) != rows:
             self._memory.bind(self._binding, lane.cache_inputs, lane.cache_outputs, rows)
             self._bound[lane] = rows
-
-
-PackedDecoder = PackedRunner
