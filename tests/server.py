@@ -57,7 +57,9 @@ class Server:
     def __enter__(self):
         eventually(lambda: "Ready at" in self.log or self.process.poll() is not None, seconds=600)
         assert self.process.poll() is None, self.log
-        self.url = re.search(r"Ready at +(\S+)", self.log)[1].replace("0.0.0.0", "127.0.0.1")
+        self.url = re.search(r"Ready at +(\S+)", self.log)[1].replace(
+            "0.0.0.0", "127.0.0.1"
+        )  # See BEYOND_LOOPBACK.
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.admin_key = found[1] if (found := re.search(r"#admin-key=(\w+)", self.log)) else None
         if self.admin_key and not self._has_api_keys:  # There, it would stand in for the key under test.

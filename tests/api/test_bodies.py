@@ -19,8 +19,8 @@ from tokenmill.protocols.anthropic import MessagesBody
 from tokenmill.protocols.chat import ChatBody
 from tokenmill.protocols.parsing import parse
 from tokenmill.protocols.responses import ResponsesBody
-from tokenmill.protocols.serializing import json_pieces
-from tokenmill.protocols.shape import MOST_VALUES, count_values
+from tokenmill.protocols.serializing import drain_json
+from tokenmill.protocols.shape import MOST_FLOATS, MOST_VALUES, count_values
 
 HEAD = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
 PADDING = " " * 3_000_000
@@ -66,7 +66,20 @@ def test_other_bytes_are_parsed_or_refused(content):
 @given(JSON, st.sampled_from([1, 128, 129]))
 def test_pieces_join_to_the_whole(value, copies):
     reply = {"choices": [{"logprobs": {"content": [value] * copies}}, value]}
-    assert b"".join(json_pieces(reply)) == to_json(reply)
+    whole = to_json(reply)
+    reply = json.loads(whole)
+    assert b"".join(drain_json(reply)) == whole
+    assert reply == {"choices": []}
+
+
+@pytest.mark.parametrize("number", ["0.5", "-1e-3", "1.25E+30"])
+def test_floats_have_a_limit_of_their_own(number):
+    def listed(count):
+        return f"[{f'{number},true,' * count}10]".encode()
+
+    assert len(parse(listed(MOST_FLOATS)).fields) == 2 * MOST_FLOATS + 1
+    with pytest.raises(InvalidRequestError, match="20000 floating"):
+        parse(listed(MOST_FLOATS + 1))
 
 
 def test_token_ids_have_a_limit_of_their_own():

@@ -17,7 +17,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.json_types import Json
 from tokenmill.protocols.base import Body, Reply
 from tokenmill.protocols.problems import problem_of
-from tokenmill.protocols.serializing import json_pieces
+from tokenmill.protocols.serializing import dismantle, drain_json
 from tokenmill.serving.fair_pool import FairPool
 from tokenmill.serving.prompts import PromptEncoder
 from tokenmill.serving.service import Service
@@ -66,7 +66,7 @@ class Generated(_Awaited):
                 return await _send_events(stream, reply, send, large, off_loop)
             choices = await stream.whole()
         if sum(map(_tokens_in, choices)) > large or not upload_of(scope).small:  # It may be echoed.
-            return await _send_json(await off_loop(lambda: _writes(json_pieces(reply.whole(choices)))), send)
+            return await _send_json(await off_loop(partial(_large_reply, reply, choices)), send)
         return await _send_json([to_json(reply.whole(choices))], send)
 
 
@@ -79,7 +79,7 @@ class Encoded(_Awaited):
 
     async def answer(self, scope: Scope, send: Send) -> None:
         writes = await self._service.with_encoder(
-            self._model, client_of(scope), lambda encoder: _writes(json_pieces(self._work(encoder)))
+            self._model, client_of(scope), lambda encoder: _writes(drain_json(self._work(encoder)))
         )
         await _send_json(writes, send)
 
@@ -109,6 +109,14 @@ async def _send_events(stream: Stream, reply: Reply, send: Send, large: int, off
         problem = problem_of(error)
         forget_frames(error)
     await send({"type": "http.response.body", "body": b"".join(reply.last_events(problem))})
+
+
+def _large_reply(reply: Reply, choices: list[Update]) -> list[bytes]:
+    writes = _writes(drain_json(reply.whole(choices)))
+    for choice in choices:
+        dismantle(choice.tokens)
+        dismantle(choice.prompt)
+    return writes
 
 
 def _tokens_in(update: Update) -> int:

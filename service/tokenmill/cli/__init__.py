@@ -35,8 +35,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or it warns that there is no torch.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's pool would only spin against the model's.
-    # A collection stalls every stream. These keep the young ones under 200,000 objects, and full ones rare.
-    gc.set_threshold(50_000, 2, 1000)
+    # A collection stalls every stream. These keep the young ones under 30,000 objects, and full ones rare.
+    gc.set_threshold(10_000, 1, 3000)
     # Beside a thread that parses a large body, the engine and the event loop wait this long for the GIL,
     # many times in each step. Python's default is 5 ms.
     sys.setswitchinterval(0.001)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 from pydantic_core import from_json
 
-from tokenmill.engine.grammars.grammar import Constraint
+from tokenmill.engine.grammars.constraint import Constraint
 from tokenmill.json_types import Json
 from tokenmill.protocols import fields
 from tokenmill.protocols.base import named_event

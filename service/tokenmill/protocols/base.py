@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from pydantic_core import to_json
 
 from tokenmill.protocols.problems import Problem
+from tokenmill.protocols.serializing import drain_json
 from tokenmill.serving.request import Request
 from tokenmill.serving.stream import Stream, Update
 
@@ -33,6 +34,13 @@ class Body(Protocol):
 
 def data_event(payload: Any) -> bytes:
     return b"data: " + to_json(payload) + b"\n\n"
+
+
+def large_data_event(payload: Any) -> Iterator[bytes]:
+    """The same in pieces. It uses the payload up."""
+    yield b"data: "
+    yield from drain_json(payload)
+    yield b"\n\n"
 
 
 def named_event(kind: str, **payload: Any) -> bytes:

@@ -34,7 +34,7 @@ class Message(Strict):
     content: Content | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Items[PastCall] = Field(default=[])
+    tool_calls: Items[PastCall] = Field(default_factory=list)
     tool_call_id: str | None = None
     # The official client's reply object carries these, and is often sent back as history.
     annotations: Harmless = None

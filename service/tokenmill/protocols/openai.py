@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from pydantic_core import to_json
 
-from tokenmill.engine.grammars.grammar import Constraint
+from tokenmill.engine.grammars.constraint import Constraint
 from tokenmill.errors import InvalidRequestError
 from tokenmill.json_types import Json
-from tokenmill.protocols.base import data_event
+from tokenmill.protocols.base import data_event, large_data_event
 from tokenmill.protocols.fields import Function, Harmless, Items, JsonObject, Strict, Text, only
 from tokenmill.protocols.problems import Problem
 from tokenmill.serving.request import Options, ToolChoice
@@ -117,7 +117,10 @@ class OpenAIReply(ABC):
             chunk: Json = {**self._envelope, "choices": [self._choice(update, content)]}
             if self._options.include_usage:
                 chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
-            yield data_event(chunk)
+            if update.prompt:  # A scored prompt comes all at once.
+                yield from large_data_event(chunk)
+            else:
+                yield data_event(chunk)
 
     def last_events(self, problem: Problem | None) -> Iterator[bytes]:
         if problem:

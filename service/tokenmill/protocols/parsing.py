@@ -15,8 +15,8 @@ M = TypeVar("M", bound=BaseModel)
 MOST_IDS = 2**20  # More than a body can hold, once ids have three digits.
 _ID_FIELDS = ("prompt", "tokens")
 
-# Python runs for each number, so that other threads get the GIL in between.
-_YIELDING_DECODER = json.JSONDecoder(parse_int=lambda text: int(text), parse_float=lambda text: float(text))
+# Python runs for each integer, so that other threads get the GIL in between.
+_YIELDING_DECODER = json.JSONDecoder(parse_int=lambda text: int(text))
 _DECODER = json.JSONDecoder()
 
 

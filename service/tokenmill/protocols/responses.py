@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tokenmill.engine.grammars.grammar import Constraint
+from tokenmill.engine.grammars.constraint import Constraint
 from tokenmill.json_types import Json
 from tokenmill.protocols import fields
 from tokenmill.protocols.base import named_event

@@ -1,4 +1,4 @@
-"""JSON for a large reply, written in pieces, because one call to the serializer holds the GIL throughout."""
+"""Writes and frees a large reply in pieces, because doing either in one go holds the GIL throughout."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +22,23 @@ def json_pieces(value: Any) -> Iterator[bytes]:
         yield b"]"
     else:
         yield to_json(value)
+
+
+def drain_json(value: Any) -> Iterator[bytes]:
+    """As `json_pieces`, for a value that is of no further use."""
+    yield from json_pieces(value)
+    dismantle(value)
+
+
+def dismantle(value: Any) -> None:
+    """Empties a value's lists, a slice at a time."""
+    if isinstance(value, dict):
+        for item in value.values():
+            dismantle(item)
+    while isinstance(value, list) and value:
+        for item in filter(_holds_tokens, value[-_SLICE:]):
+            dismantle(item)
+        del value[-_SLICE:]
 
 
 def _items(items: list[Any]) -> Iterator[bytes]:

@@ -11,7 +11,8 @@ import numpy as np
 from tokenmill.errors import InvalidRequestError
 
 DEEPEST = 64
-MOST_VALUES = 100_000  # One C call over so many takes about 20 ms. They make some 300,000 tokens of prompt.
+MOST_VALUES = 100_000  # One C call over so many takes up to 50 ms. As a prompt, they would fill any context.
+MOST_FLOATS = 20_000  # Python writes one ten times as slowly as another value.
 MOST_DIGITS = 100  # Reading or writing an integer takes time with the square of its digits.
 
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
@@ -31,7 +32,12 @@ def count_values(json: bytes, field: str) -> int:
     check_values(containers, field)
     if b"0" * (MOST_DIGITS + 1) in outline:
         raise InvalidRequestError(field, f"holds a number longer than the limit of {MOST_DIGITS} digits.")
-    return 1 + outline.count(b",") + containers - outline.count(b"[]") - outline.count(b"{}")
+    values = 1 + outline.count(b",") + containers - outline.count(b"[]") - outline.count(b"{}")
+    if values > MOST_FLOATS and _floats_in(outline) > MOST_FLOATS:
+        raise InvalidRequestError(
+            field, f"holds more than the limit of {MOST_FLOATS} floating-point numbers."
+        )
+    return values
 
 
 def check_values(count: int, field: str) -> None:
@@ -43,6 +49,12 @@ def check_embedded(texts: Iterable[object], field: str) -> None:
     """For JSON that comes inside strings, such as the arguments of past calls. They share one limit."""
     encoded = (text.encode(errors="replace") for text in texts if isinstance(text, str))
     check_values(sum(count_values(json, field) for json in encoded), field)
+
+
+def _floats_in(outline: bytes) -> int:
+    """Each becomes one dot, or two if it has both a fraction and an exponent."""
+    dots = outline.lower().replace(b"0e", b".").translate(None, b"0+-")
+    return dots.count(b".") - dots.count(b"..")
 
 
 def _depth_of(outline: bytes) -> int:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from pydantic_core import from_json
 
 from tokenmill.engine.events import Finish, Token
-from tokenmill.engine.grammars.grammar import Constraint
+from tokenmill.engine.grammars.constraint import Constraint
 from tokenmill.errors import InvalidRequestError
 from tokenmill.json_types import Json
 from tokenmill.protocols.base import data_event

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from tokenmill.engine.grammars.grammar import Constraint
+from tokenmill.engine.grammars.constraint import Constraint
 from tokenmill.text.template import Chat
 
 MOST_CHOICES = 2048  # Prompts times `n`.

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from tokenmill.errors import NotFoundError, NotReadyError
 from tokenmill.serving.admission import Admission
+from tokenmill.serving.constraints import needs_sandbox
 from tokenmill.serving.engine_client import EngineClient
 from tokenmill.serving.fair_pool import FairPool
 from tokenmill.serving.lifecycle import Lifecycle
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 # For one client of one model, so that one slow prompt does not hold up its next. As many are left for others.
 _PLANNING_THREADS = 4
+_GRAMMAR_THREADS = 2  # The same, for requests that wait seconds for a grammar to be checked.
 
 
 class Service:
@@ -36,6 +38,7 @@ class Service:
             raise
         self.observer: Observer | None = None
         self._planners = FairPool(2 * _PLANNING_THREADS, "plan", per_client=_PLANNING_THREADS)
+        self._grammar_planners = FairPool(2 * _GRAMMAR_THREADS, "grammar", per_client=_GRAMMAR_THREADS)
 
     @property
     def models(self) -> list[Model]:
@@ -55,10 +58,9 @@ class Service:
         self.lifecycle.check_open()
         model = self.model(request.model)
         with self.admission.admit(model, request.scope) as place, ExitStack() as cleanup:
+            planners = self._grammar_planners if needs_sandbox(request) else self._planners
             async with place.waiting():
-                plan = await self._planners.run(
-                    (request.scope, model.name), partial(model.planner.plan, request)
-                )
+                plan = await planners.run((request.scope, model.name), partial(model.planner.plan, request))
                 self.lifecycle.check_engine()
                 stream = Stream(self._engine, model, request, plan, self.observer)
                 cleanup.callback(stream.close)
@@ -75,4 +77,5 @@ class Service:
 
     def close(self) -> None:
         self._planners.close()
+        self._grammar_planners.close()
         self._engine.stop()
