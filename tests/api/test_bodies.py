@@ -132,26 +132,31 @@ def test_no_body_outlives_its_request(exported, tmp_path):
         "step = engine.worker.Worker.step",
         "engine.worker.Worker.step = lambda worker: time.sleep(0.01) or step(worker)",
     )
-    flags, env = ("--max-batch", 1, "--queue-timeout", 0.05), {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    flags, env = ("--max-batch", 1, "--max-queue", 1, "--api-key", "a,b"), {"MALLOC_MMAP_THRESHOLD_": "65536"}
     valid = {"prompt": "Once", "max_tokens": 2000, "ignore_eos": True, "user": PADDING}
-    refused = [{"n": 0}, {"model": "absent"}, {"prompt": ""}, {"best_of": 3}, {"stream": True}]
+    refused = [{"n": 0}, {"model": "absent"}, {"prompt": ""}, {"best_of": 3}]
 
     def abuse(server):
-        with upload(server, PADDING, missing=1):
+        with upload(server, PADDING, missing=1, key="a"):
             pass
-        with upload(server, json.dumps(valid)):
+        with upload(server, json.dumps(valid), key="a"):
             eventually(lambda: server.metric("num_requests_running"))
             bodies = [f"{PADDING}{{", f'{PADDING}"\udcff"', *(json.dumps(valid | wrong) for wrong in refused)]
             replies = [
                 server.http.post("/v1/completions", content=b.encode(errors="surrogateescape"))
                 for b in bodies
             ]
-            assert [reply.status_code for reply in replies] == [400, 400, 400, 404, 400, 400, 429]
+            assert [reply.status_code for reply in replies] == [400, 400, 400, 404, 400, 400]
+            with upload(server, json.dumps(valid), key="a") as displaced:
+                eventually(lambda: server.metric("num_requests_waiting"))
+                with upload(server, json.dumps(valid), key="b"):
+                    assert displaced.recv(12) == b"HTTP/1.1 429"
         server.wait_until_idle()
         server.complete(max_tokens=1, user=PADDING)
         return psutil.Process(server.process.pid).memory_info().rss
 
     with Server(tmp_path, exported(), *flags, command=command, env=env) as server:
+        server.http.headers["x-api-key"] = "a"
         sizes = [abuse(server) for _ in range(7)]
     assert min(sizes[-2:]) - min(sizes[1:3]) < 2.5 * len(PADDING)  # One leak in each round would make it 4.
 
