@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 from tests import tiny
+from tests.grammars.replies import compiler as shared_compiler
 from tests.grammars.replies import reply, text_of, tokenizer
 from tests.server import eventually
 from tokenmill.engine.grammars.compiler import GrammarCompiler
@@ -93,3 +94,13 @@ def test_a_verdict_is_remembered_only_within_a_scope(monkeypatch):
     compiler.compile(DIGITS)
     with pytest.raises(ZeroDivisionError):
         compiler.compile(DIGITS, scope="another key")
+
+
+def test_a_grammar_is_slow_once_its_masks_are_over_budget():
+    grammar = started()[0].compile(Constraint("field", "grammar", 'start: e\ne: e e | "a"')).copy()
+    for _ in range(2000):  # Each mask takes longer than the last, until the grammar passes its limits.
+        if grammar.slow:
+            break
+        grammar.advance(tokenizer().encode("a")[0])
+    assert grammar.slow
+    assert not shared_compiler().compile(Constraint("field", "choice", '["a"]')).slow

@@ -39,6 +39,11 @@ class Grammar:
         return self._matcher.ready
 
     @property
+    def slow(self) -> bool:
+        """Whether its masks usually miss the step, so that a draft for it would be computed in vain."""
+        return self._matcher.slow
+
+    @property
     def complete(self) -> bool:
         return self._matcher.complete
 

@@ -32,6 +32,7 @@ class Vocabulary:
 
 class Matcher:
     ready = True
+    slow = False
 
     def __init__(self, constraint: Constraint, vocabulary: Vocabulary, headroom: int = 20) -> None:
         """`headroom` multiplies the lexer's work limit. A reply gets far more than its rehearsal did."""

@@ -47,6 +47,10 @@ class SandboxedMatcher:
         return self._process.answered(self._wait_until - time.monotonic())
 
     @property
+    def slow(self) -> bool:
+        return self._usual_seconds > _STEP_BUDGET
+
+    @property
     def complete(self) -> bool:
         return self._latest().complete
 
@@ -69,7 +73,7 @@ class SandboxedMatcher:
             weakref.finalize(self, self._sandbox.give_back, self._process)
         self._process.ask(Advance(token, first_of, take_turns=self._usual_seconds > _TAKE_TURNS_ABOVE))
         self._answer = None
-        self._wait_until = time.monotonic() + (_STEP_BUDGET if self._usual_seconds <= _STEP_BUDGET else 0)
+        self._wait_until = time.monotonic() + (0 if self.slow else _STEP_BUDGET)
 
     def _latest(self) -> Answer:
         if not self._answer:
