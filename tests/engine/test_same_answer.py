@@ -11,7 +11,8 @@ from tests.engine.fakes import FakePages, FakeRecurrent, FakeRows
 from tests.engine.harness import Bench, alone, cache_for, tokenizer
 from tokenmill.cache.budget import CacheBudget
 from tokenmill.engine.generation import Reporting, Stopping, Task
-from tokenmill.engine.grammars.grammar import Constraint, Grammar
+from tokenmill.engine.grammars.constraint import Constraint
+from tokenmill.engine.grammars.grammar import Grammar
 from tokenmill.engine.sampling.sampler import Sampling
 
 

@@ -15,6 +15,8 @@ from tokenmill.errors import InvalidRequestError
 class Spelling:
     """Allows one text. After each token, it says `delay` times that it is not ready."""
 
+    slow = False
+
     def __init__(self, tokens, delay=0, forced=None):
         self._left, self._delay, self._forced, self._waits = list(tokens), delay, forced, 0
 

@@ -172,3 +172,8 @@ def test_forced_text_that_the_tokenizer_would_change_comes_out_as_written(text):
     tokens, complete = reply(compiled)
     assert (text_of(tokens), complete) == (text, True)
     assert tokenizer().special.keys().isdisjoint(tokens)
+
+
+def test_a_rule_with_its_own_temperature_is_refused():
+    with pytest.raises(InvalidRequestError, match="own temperature"):
+        compiler().compile(Constraint("grammar", "grammar", "start: word\nword[temperature=0.5]: /[a-z]+/"))

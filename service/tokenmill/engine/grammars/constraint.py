@@ -1,6 +1,7 @@
 """What a request asks its reply to match, before it is compiled."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,8 @@ from tokenmill.json_types import Json
 
 LARGEST_GRAMMAR = 100_000  # Characters.
 
+# The head of a Lark rule with attributes. llguidance leaves this one for its caller to apply.
+_OWN_TEMPERATURE = re.compile(r"^[ \t]*[\w?!-]+[ \t]*\[[^\n\[]{0,500}?\btemperature[ \t]*=", re.MULTILINE)
 # One fixed layout. A model that likes whitespace could otherwise write it until its tokens run out.
 _JSON_LAYOUT = {
     "whitespace_flexible": False,
@@ -40,6 +43,8 @@ class Constraint:
     def check_text(self) -> None:
         if (size := len(self.source)) > LARGEST_GRAMMAR:
             raise InvalidRequestError(self.field, f"has {size} characters. The limit is {LARGEST_GRAMMAR}.")
+        if self.kind == "grammar" and _OWN_TEMPERATURE.search(self.source):
+            raise InvalidRequestError(self.field, "gives a rule its own temperature, which is not supported.")
         try:
             self.source.encode()
         except UnicodeEncodeError as error:

@@ -8,8 +8,6 @@ from tokenmill.engine.grammars.matcher import Matcher, Vocabulary
 from tokenmill.engine.grammars.sandboxed import SandboxedMatcher
 from tokenmill.runtime.runner import Logits
 
-__all__ = ["Constraint", "Grammar"]
-
 # For each byte of a mask, what to add to its eight tokens' logits.
 _PENALTIES = np.where(
     np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"), 0, -np.inf

@@ -45,7 +45,8 @@ class Speculator:
         unanswered: dict[Sequence, int] = {}
         for generation in decoding:
             sequence, remaining = generation.sequence, generation.remaining
-            if (most := min(longest, remaining) - 1) <= 0:
+            # A slow grammar cannot check a draft within the step, so the draft would be computed in vain.
+            if (most := min(longest, remaining) - 1) <= 0 or (generation.grammar and generation.grammar.slow):
                 continue
             if generation.grammar and (forced := generation.grammar.forced()):
                 # A tokenizer may have tokens that the embedding lacks. One of them would fail the whole step.
