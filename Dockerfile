@@ -18,11 +18,16 @@ COPY pyproject.toml README.md ./
 COPY service service
 RUN /opt/tokenmill/bin/pip install -q --no-deps --prefix /package .
 
+# Every CPU's kernels, so that no container has to compile them, even with a read-only root.
+RUN PYTHONPATH=service TOKENMILL_KERNEL_CACHE=/package/kernels /opt/tokenmill/bin/python -m tokenmill.kernels --all \
+    && chmod -R a+rX /package/kernels
+
 FROM ${BASE} AS runtime
 RUN useradd --uid 10001 --create-home tokenmill && install -d -o tokenmill /models
 ENV PATH=/opt/tokenmill/bin:$PATH \
     TOKENMILL_HOST=0.0.0.0 \
     TOKENMILL_MODELS_DIR=/models \
+    TOKENMILL_KERNEL_CACHE=/opt/tokenmill/kernels \
     HF_HOME=/models/.huggingface
 COPY --from=package /package /opt/tokenmill
 USER 10001

@@ -5,11 +5,12 @@ import gc
 import mmap
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 _MADV_COLLAPSE = 25  # From Linux 6.1. An older kernel refuses it, and the pages stay small.
+_MAP_NORESERVE = 0x4000  # Linux's value. The mmap module names it from Python 3.13.
 _HUGE_PAGE = 2 << 20
 _LARGE_FILE = 256 << 20
 
@@ -24,6 +25,14 @@ class _Mapping:
     mode: bytes
     name: bytes
     facts: bytes
+
+
+def reserve(size: int, huge: bool) -> mmap.mmap:
+    """Address space, which takes memory only where it is written. Huge pages make reading faster."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    with suppress(OSError):  # Linux can be built without huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    return memory
 
 
 @contextmanager

@@ -1,6 +1,7 @@
-"""ONNX Runtime sessions. A server's sessions all share one thread pool."""
+"""Sessions of stock operators, and the threads that every session gets."""
 
 import os
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -11,16 +12,21 @@ import numpy as np
 import onnxruntime as ort
 
 from tokenmill.errors import ModelFolderError, TokenmillError
+from tokenmill.failures import explain
 from tokenmill.machine import allowed_cpus
+from tokenmill.runtime.weights import data_files
 from tokenmill.store.options import Precision
 
 __all__ = [
     "INSTALL_CUDA",
     "USUAL_PRECISION",
     "Provider",
+    "Threads",
     "choose_provider",
+    "load_error",
     "open_session",
     "ort",
+    "session_threads",
     "share_one_pool",
     "use_threads",
 ]
@@ -59,13 +65,30 @@ def share_one_pool(threads: int | None) -> int:
     return size
 
 
+@dataclass(frozen=True)
+class Threads:
+    """A pool of one session's own."""
+
+    count: int
+    spin: bool = True
+
+    @property
+    def settings(self) -> dict[str, str]:
+        # Between runs, the cores belong to the event loop and to other models' pools.
+        return {"session.intra_op.allow_spinning": str(int(self.spin)), "session.force_spinning_stop": "1"}
+
+
+def session_threads() -> Threads:
+    return Threads(_threads or allowed_cpus(), _spin)
+
+
 def _options() -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.use_per_session_threads = not _one_pool
     if not _one_pool:
-        options.intra_op_num_threads = _threads or allowed_cpus()
-        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(_spin)))
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # Against the other pools.
+        options.intra_op_num_threads = session_threads().count
+        for key, value in session_threads().settings.items():
+            options.add_session_config_entry(key, value)
     return options
 
 
@@ -99,11 +122,16 @@ def open_session(graph: Path, provider: Provider = "cpu") -> ort.InferenceSessio
     options.add_session_config_entry("session.record_ep_graph_assignment_info", str(int(provider == "cuda")))
     providers = [_CUDA] if provider == "cuda" else ["CPUExecutionProvider"]
     try:
+        # ONNX Runtime copies what it is handed, where it would map what it opened itself.
+        weights = {name: np.memmap(path, mode="r") for name, path in data_files(graph).items()}
+        sizes = [len(data) for data in weights.values()]
+        if weights:
+            options.add_external_initializers_from_files_in_memory([*weights], [*weights.values()], sizes)
         session = ort.InferenceSession(
             graph, options, providers=providers, disabled_optimizers=_UNWANTED_FUSIONS, enable_fallback=False
         )
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
-        raise ModelFolderError(f"ONNX Runtime cannot load {graph}: {error}") from error
+        raise load_error(graph, error) from error
     if session.get_providers()[0] != providers[0]:  # It only warns of that.
         raise TokenmillError(f"CUDA did not load. Check the driver with nvidia-smi. {INSTALL_CUDA}.")
     if provider == "cuda" and (left := heavy_operators_off(_CUDA, session)):
@@ -111,6 +139,10 @@ def open_session(graph: Path, provider: Provider = "cpu") -> ort.InferenceSessio
             f"CUDA cannot run {left[0]} in {graph}. Export in fp16, or use --provider cpu."
         )
     return session
+
+
+def load_error(graph: Path, error: Exception) -> ModelFolderError:
+    return ModelFolderError(explain(error) or f"ONNX Runtime cannot load {graph}: {error}")
 
 
 def heavy_operators_off(provider: str, session: ort.InferenceSession) -> list[str]:

@@ -1,0 +1,1 @@
+"""Our own CPU operators, written in Python and compiled by Numba. They know nothing of models or requests."""

@@ -1,0 +1,1 @@
+"""What Numba lacks: pointers, vectors, and the CPU's dot products. The only code that emits LLVM."""
