@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import tiny
 from tests.server import Server
+from tokenmill.kernels.library import cache_folder
 from tokenmill.runtime.session import use_threads
 
 settings.register_profile(
@@ -18,6 +19,7 @@ for name in [name for name in os.environ if name.startswith("TOKENMILL_")]:
     del os.environ[name]
 # Tests run side by side, where spare threads would only spin against each other.
 os.environ |= {"TOKENMILL_THREADS": "1", "OMP_NUM_THREADS": "1"}
+os.environ["TOKENMILL_KERNEL_CACHE"] = str(cache_folder())  # Also for tests that change their home.
 torch.set_num_threads(1)
 use_threads(1)
 gc.set_threshold(200_000, 50, 50)  # As in the exporter's own process.

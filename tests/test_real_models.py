@@ -25,7 +25,7 @@ def client(real_server):
 
 @pytest.mark.parametrize("name", [Server.REAL_MODEL, "openai-community/gpt2"])
 def test_greedy_fp32_text_equals_transformers(name, tmp_path):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = transformers.TokenizersBackend.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with LocalModel(name, precision="fp32", models_dir=tmp_path) as local:
         choices = local.complete(PROMPTS, temperature=0, max_tokens=32)["choices"]

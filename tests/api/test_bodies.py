@@ -205,3 +205,17 @@ def test_one_key_cannot_take_the_memory_for_large_bodies(exported, tmp_path):
             assert [status("a", PADDING), status("a", ""), status("b", PADDING)] == [429, 200, 200]
         server.wait_until_idle()
         assert status("a", PADDING) == 200
+
+
+def depth(value):
+    inner = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(depth, inner), default=0) if isinstance(value, dict | list) else 0
+
+
+@given(JSON)
+def test_nesting_is_measured_without_parsing(value):
+    for _ in range(64 - depth(value)):
+        value = [value]
+    assert count_values(json.dumps(value).encode(), "body") == values_in(value)
+    with pytest.raises(InvalidRequestError, match="64 levels"):
+        count_values(json.dumps([value]).encode(), "body")

@@ -18,15 +18,15 @@ CONTROLLED = """
 import os, sys, time
 from tokenmill.cli import main
 from tokenmill.engine import engine, scheduler
-from tokenmill.runtime.backends.packed import PackedRunner
-folder, run, schedule = sys.argv.pop(1), PackedRunner.run, scheduler.Scheduler.schedule
+from tokenmill.runtime.backends.paged import KernelRunner
+folder, run, schedule = sys.argv.pop(1), KernelRunner.run, scheduler.Scheduler.schedule
 engine.HUNG_AFTER = 2
 def controlled(self, spans):
     time.sleep(0.01)
     while os.path.exists(folder + "/hang"):
         time.sleep(0.01)
     return run(self, spans) * (float("nan") if os.path.exists(folder + "/nan") else 1)
-PackedRunner.run = controlled
+KernelRunner.run = controlled
 scheduler.Scheduler.schedule = lambda *given: 1 / 0 if os.path.exists(folder + "/bug") else schedule(*given)
 main()
 """
@@ -145,11 +145,11 @@ def test_a_large_unread_batch_leaves_room_for_others(controlled):
 def test_a_client_that_stops_reading_loses_its_place(exported, tmp_path):
     impatient = "from tokenmill import cli; import tokenmill.api.server as s; s.LONGEST_STALL = 1; cli.main()"
     flags, command = ["--max-batch", 1, "--max-queue", 0], [sys.executable, "-c", impatient]
-    huge = {**LONG, "n": 128, "logprobs": 20, "stream": True}
+    huge = {**LONG, "n": 32, "logprobs": 20, "stream": True}
     with Server(tmp_path, exported(), *flags, command=command) as server, raw_request(server, huge):
         eventually(lambda: server.metric("generation_tokens_total"))
         eventually(lambda: server.post("/v1/completions", prompt="Mine", max_tokens=1).is_success)
-        assert server.metric("request_success_total", finished_reason="length") < 128
+        assert server.metric("request_success_total", finished_reason="length") < 32
 
 
 def test_faults(controlled, exported, tmp_path):

@@ -35,9 +35,9 @@ def test_probabilities_equal_those_of_transformers(seed, temperature, top_k, top
         None, torch.tensor(logits[None]).double()
     ).softmax(-1)
     options = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    tokens, weights = candidates(logits, logits.max(), options)
+    kept = candidates(logits, float(logits.max()), options)
     found = np.zeros_like(logits)
-    found[slice(None) if tokens is None else tokens] = weights / weights.sum()
+    found[kept.ids] = kept.weights / kept.weights.sum()
     np.testing.assert_allclose(found, expected[0], atol=1e-5)
 
 
@@ -73,7 +73,7 @@ def test_logprobs_are_the_log_softmax():
 
 
 @given(st.lists(st.integers(0, 200_000), min_size=1, max_size=9, unique=True), st.integers(0, 8))
-def test_lookup_continues_a_cycle_past_the_end_of_the_text(cycle, extra):
+def test_an_ngram_draft_continues_a_cycle_past_the_end_of_the_text(cycle, extra):
     text = cycle * 40
     known = 3 * len(cycle) + extra
-    assert NgramProposer(text[: known - 1]).guess(text[:known], 12, threshold=0) == text[known : known + 12]
+    assert NgramProposer(text[: known - 1]).propose(text[:known], 12, threshold=0) == text[known : known + 12]

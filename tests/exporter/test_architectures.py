@@ -1,6 +1,8 @@
 import random
+from collections import Counter
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -38,9 +40,11 @@ ARCHITECTURES = {
     "starcoder2": WINDOW,
     "stablelm": {},
     "cohere": {"logit_scale": 0.5},
+    "granite_swa": {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]},  # Attention sinks.
     "mixtral": {**WINDOW, **EXPERTS, "num_local_experts": 3},
     "qwen3_moe": {**EXPERTS, "num_experts": 3, "moe_intermediate_size": 32},
 }
+FULLY_FUSED = {"llama", "mistral", "qwen2", "qwen3", "gemma3_text", "phi", "phi3", "gpt2"}
 TOKENS = random.Random(0).choices(range(tiny.TOKENS), k=90)
 
 
@@ -77,4 +81,19 @@ def test_logits_match_transformers(name, tmp_path, monkeypatch):
     manifest = Manifest.read(rounded)
     assert manifest.size < Manifest.read(exact).size
     assert ("past the window" in manifest.verification.parts) == ("sliding_window" in ARCHITECTURES[name])
-    assert manifest.verification.repeatable or manifest.plan.in_float
+    assert manifest.verification.repeatable
+    assert Manifest.read(exact).verification.repeatable
+
+    nodes = Counter(node.op_type for node in onnx.load(rounded / "model.onnx").graph.node)
+    assert nodes["PagedAttention"] == 2
+    assert not nodes.keys() & {
+        "MatMul",
+        "Gemm",
+        "NonZero",
+        "LayerNormalization",
+        "SimplifiedLayerNormalization",
+    }
+    if name in FULLY_FUSED:
+        assert nodes["Linear"] == 2 * 4 + 1
+        assert not nodes.keys() & {"Transpose", "Concat", "Slice", "Split"}
+        assert manifest.verification.same_on_any_cpu

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -13,11 +11,11 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.exporter.test_architectures import TOKENS, kl, run_in_pieces
+from tests.exporter.test_architectures import ARCHITECTURES, TOKENS, kl, run_in_pieces
 from tokenmill.errors import CheckpointError, ExportError, InvalidRequestError
-from tokenmill.exporter import trace
 from tokenmill.exporter.layouts import packed
 from tokenmill.exporter.load.config import set_nested
+from tokenmill.exporter.trace import forward as trace
 from tokenmill.store.manifest import Manifest
 from tokenmill.store.spec import own_spec
 
@@ -57,32 +55,32 @@ def test_the_context_is_capped_where_longrope_switches(tmp_path):
     folder = tiny.export_here(
         tiny.save_checkpoint(tmp_path / "in", model), tmp_path / "out", precision="fp32"
     )
-    assert Manifest.read(folder).geometry.context == 100
+    assert Manifest.read(folder).shape.context == 100
 
 
-def test_a_very_long_context_keeps_an_fp32_cache(exported, tmp_path):
-    model = tiny.make_model(max_position_embeddings=2**18)
+def test_the_cache_has_16_bits_only_where_8_would_hurt(exported, tmp_path):
+    model = tiny.make_model("qwen2", max_position_embeddings=2**17)
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias.data[7::16] = 150  # As in Qwen2.5, on a pair that hardly turns.
     folder = tiny.export_here(tiny.save_checkpoint(tmp_path / "checkpoint", model), tmp_path / "out")
     manifest = Manifest.read(folder)
-    assert (manifest.geometry.cache_type, manifest.verification.repeatable) == ("float32", True)
+    assert (manifest.shape.layers[0].cache_type, manifest.verification.repeatable) == ("int16", True)
+    assert manifest.verification.parts["long context"].positions == 256
     assert kl(tiny.logits_of(model, TOKENS), run_in_pieces(folder)) < 0.02
-    assert Manifest.read(exported()).geometry.cache_type == "float16"
+    assert Manifest.read(exported()).shape.layers[0].cache_type == "int8"
 
 
-def test_int8_is_right_without_vnni(exported, tmp_path):
-    script = """
-import sys, pathlib, numpy
-from tokenmill.cache.driver import Driver
-from tokenmill.runtime import layouts, runner, session
-from tokenmill.store.spec import own_spec
-assert session.int8_saturates()
-spec = own_spec(pathlib.Path(sys.argv[1]))
-run = Driver(layouts.open_runner(spec.layout, runner.RunnerConfig.of(spec, 1, 99))).run
-numpy.save(sys.argv[2], run([runner.Span(0, 0, eval(sys.argv[3]), 90)]))
-"""
-    arguments = [exported(), tmp_path / "logits.npy", str(TOKENS)]
-    subprocess.run(["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", script, *arguments], check=True)
-    assert kl(run_in_pieces(exported()), np.load(tmp_path / "logits.npy")) < 1e-3
+def test_a_softcap_is_checked_in_a_long_context_too(tmp_path):
+    model = tiny.make_model("gemma2", **ARCHITECTURES["gemma2"], max_position_embeddings=1200)
+    folder = tiny.export_here(tiny.save_checkpoint(tmp_path / "checkpoint", model), tmp_path / "out")
+    assert Manifest.read(folder).verification.parts["long context"].mean_kl < 0.005
+
+
+def test_a_fault_that_shows_only_in_a_long_context_fails_the_check(checkpoint, tmp_path, monkeypatch):
+    attend = packed._Step.attend
+    monkeypatch.setattr(packed._Step, "attend", lambda self, layer: attend(self, replace(layer, window=1400)))
+    with pytest.raises(ExportError, match="does not match transformers"):
+        tiny.export_here(checkpoint, tmp_path / "out")
 
 
 def test_int4_is_smaller_and_passes_its_gate(tmp_path):
@@ -98,6 +96,7 @@ def test_int4_is_smaller_and_passes_its_gate(tmp_path):
         tiny.export_here(checkpoint, tmp_path / name, precision=name) for name in ("int4", "int8")
     )
     assert kl(tiny.logits_of(model, TOKENS), run_in_pieces(small)) < 0.05
+    assert Manifest.read(small).verification.same_on_any_cpu
     assert Manifest.read(small).size < 0.6 * Manifest.read(usual).size
 
 
@@ -109,9 +108,8 @@ def test_a_sharded_bf16_trainer_checkpoint_with_tied_embeddings(tmp_path):
     folder = tiny.export_here(checkpoint, tmp_path / "out", precision="fp32")
     reloaded = type(model).from_pretrained(checkpoint, dtype=torch.float32)
     assert np.abs(run_in_pieces(folder) - tiny.logits_of(reloaded, TOKENS)).max() < 1e-3
-    assert [list(weight.dims) for weight in onnx.load(folder / "model.onnx").graph.initializer].count(
-        [512, 64]
-    ) == 1
+    sizes = [np.prod(weight.dims) for weight in onnx.load(folder / "model.onnx").graph.initializer]
+    assert sizes.count(512 * 64) == 1
 
 
 def test_a_lora_adapter_is_merged_into_its_base(checkpoint, model, tmp_path):
@@ -129,7 +127,7 @@ def test_random_weights_and_overrides_need_only_a_config(tmp_path):
     folder = tiny.export_here(
         tmp_path / "in", tmp_path / "out", random_weights=True, config_overrides=overrides
     )
-    assert Manifest.read(folder).geometry.layers == 1
+    assert len(Manifest.read(folder).shape.layers) == 1
 
 
 def test_a_nested_override_creates_a_null_parent():
@@ -159,7 +157,7 @@ def test_another_tokenizer_and_template_and_every_end_token(checkpoint, tmp_path
     ("changes", "words"),
     [
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "needs its own code"),
-        ({"model_type": "bert"}, "not a runner"),
+        ({"model_type": "bert"}, "not a decoder"),
         ({"model_type": "qwen3_next"}, "recurrent"),
         ({"num_hidden_layers": 3}, "lacks 9"),
         ({"intermediate_size": 32}, "shape"),

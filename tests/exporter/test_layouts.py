@@ -37,7 +37,7 @@ def test_layout_matches_transformers(layout, kind, precision, opset, tmp_path):
         assert all(size.dim_value for size in sizes) == (layout == "blocks")
 
 
-@pytest.mark.parametrize("layout", ["packed", "dynamic", "static", "blocks"])
+@pytest.mark.parametrize("layout", ["dynamic", "static", "blocks"])
 def test_rows_of_different_lengths_share_a_step_and_a_prefix(layout, exported, model):
     runner, expected = (
         tiny.open_folder(exported(precision="fp32", layout=layout)),

@@ -6,7 +6,7 @@ from tests.tiny import logits_of
 from tokenmill.errors import ModelFolderError
 from tokenmill.runtime.layouts import open_runner
 from tokenmill.runtime.runner import RunnerConfig, Span
-from tokenmill.runtime.session import choose_provider, open_session
+from tokenmill.runtime.session import choose_provider
 from tokenmill.store.spec import own_spec
 
 pytestmark = pytest.mark.skipif(
@@ -26,7 +26,7 @@ def test_ragged_rows_and_copied_prefixes(exported, model, layout):
 
 def test_int8_is_refused(exported):
     with pytest.raises(ModelFolderError, match="CUDA cannot run"):
-        open_session(exported(precision="int8") / "model.onnx", "cuda")
+        open_runner("packed", RunnerConfig.of(own_spec(exported(precision="int8")), 1, 64, "cuda"))
 
 
 def test_a_checkpoint_is_served_in_fp16(checkpoint, tmp_path):

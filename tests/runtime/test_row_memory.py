@@ -96,4 +96,4 @@ def test_asking_for_cuda_never_runs_on_the_cpu(exported):
         pytest.warns(UserWarning, match="not in available"),
         pytest.raises(TokenmillError, match="CUDA did not load"),
     ):
-        session.open_session(exported() / "model.onnx", "cuda")
+        session.open_session(exported(precision="fp16") / "model.onnx", "cuda")

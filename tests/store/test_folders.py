@@ -18,6 +18,15 @@ def test_a_folder_of_format_version_1_opens():
     assert reply["choices"][0]["message"]["content"] == expected["reply"]
 
 
+def test_a_folder_of_format_version_2_gives_the_bits_that_it_first_gave():
+    """Never regenerate this folder either."""
+    expected = json.loads((FORMATS / "v2.json").read_text())
+    with LocalModel(FORMATS / "v2") as model:
+        (choice,) = model.chat(**expected["request"])["choices"]
+    assert choice["message"]["content"] == expected["reply"]
+    assert [token["logprob"] for token in choice["logprobs"]["content"]] == expected["logprobs"]
+
+
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[:-1] + bytes([data[-1] ^ 1])])
 def test_a_damaged_file_is_refused_by_name(exported, tmp_path, damage):
     weights = shutil.copytree(exported(), tmp_path / "copy") / "model.onnx.data"

@@ -1,4 +1,3 @@
-import json
 from tempfile import NamedTemporaryFile
 
 import pytest
@@ -8,7 +7,6 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers
 
 from tests.engine.harness import tokenizer as byte_level
-from tokenmill.api.bodies import nesting_of
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.stops import StopScanner
 from tokenmill.text.tokenizer import Tokenizer
@@ -54,16 +52,3 @@ def test_stop_strings_cut_the_text_wherever_the_pieces_fall(pieces, stops):
     for piece in pieces:
         sent += "" if scanner.found else scanner.add(piece)
     assert (sent + scanner.held, scanner.found is None) == (expected, head is None)
-
-
-def depth(value):
-    inner = value.values() if isinstance(value, dict) else value
-    return 1 + max(map(depth, inner), default=0) if isinstance(value, dict | list) else 0
-
-
-TRICKY = st.text('[]{}"\\a')
-
-
-@given(st.recursive(TRICKY | st.none(), lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner)))
-def test_nesting_is_measured_without_parsing(value):
-    assert nesting_of(json.dumps(value).encode()) == depth(value)

@@ -8,7 +8,7 @@ configMapGenerator:
   - name: tokenmill-model
     literals:
       - CHECKPOINT=HuggingFaceTB/SmolLM2-135M-Instruct
-      - STORE_NAME=smollm2-135m-v1
+      - STORE_NAME=smollm2-135m-v2
       - PRECISION=int8
 replacements:
   - source: {kind: ConfigMap, name: tokenmill-model, fieldPath: data.STORE_NAME}

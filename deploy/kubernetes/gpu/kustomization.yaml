@@ -7,7 +7,7 @@ images:
 configMapGenerator:
   - name: tokenmill-model
     behavior: merge
-    literals: [STORE_NAME=smollm2-135m-fp16-v1, PRECISION=fp16]
+    literals: [STORE_NAME=smollm2-135m-fp16-v2, PRECISION=fp16]
 replacements:
   - source: {kind: ConfigMap, name: tokenmill-model, fieldPath: data.STORE_NAME}
     targets:

@@ -96,6 +96,7 @@ def generation_routes(service: Service) -> APIRouter:
 
 
 def _listing(model: Model, name: str) -> Json:
+    checked = model.spec.verification
     return {
         "id": name,
         "object": "model",
@@ -104,5 +105,6 @@ def _listing(model: Model, name: str) -> Json:
         "max_model_len": model.context,
         "precision": model.spec.precision,
         "repeatable": model.limits.repeatable,
+        "repeatable_across_cpus": model.limits.repeatable and bool(checked and checked.same_on_any_cpu),
         "chat": model.encoder.chat_template is not None,
     }

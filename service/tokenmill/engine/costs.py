@@ -3,13 +3,13 @@
 The figures are round numbers near the packed layout's step times, which `benchmarks.steps` prints.
 """
 
-_STEP = 16  # To read the weights and start every node, whatever the step holds.
-_DOUBLING_DEPTH = 768  # Where a token's attention costs as much as its matmuls.
-_READ_TOKENS = 256  # How much of a row's cache is read in one unit.
-# A chunk of a prompt delays every stream. It may cost about six bare steps, so that prompts still advance
-# beside one stream, and one more for each stream, since a crowd's own step is slower anyway.
-_PREFILL_BESIDE_STREAMS = 6 * _STEP
-_PREFILL_FOR_EACH_STREAM = _STEP
+_STEP = 28  # To read the weights and start every node, whatever the step holds.
+_DOUBLING_DEPTH = 2000  # Where a token's attention costs as much as its matmuls.
+_READ_TOKENS = 300  # How much of a row's cache is read in one unit.
+# A chunk of a prompt delays every stream. It may cost about four bare steps, so that prompts still advance
+# beside one stream, and half a one more for each stream, since a crowd's own step is slower anyway.
+_PREFILL_BESIDE_STREAMS = 4 * _STEP
+_PREFILL_FOR_EACH_STREAM = _STEP / 2
 
 
 def token_cost(depth: int) -> float:

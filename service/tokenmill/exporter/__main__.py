@@ -13,7 +13,9 @@ from pathlib import Path
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from tokenmill.errors import TokenmillError
 from tokenmill.exports.messages import ChildJob, Progress, failure_message
+from tokenmill.kernels.library import library
 
 
 def main() -> int:
@@ -44,6 +46,7 @@ def main() -> int:
 
 def _run(job: ChildJob, report: Callable[[Progress], None]) -> None:
     gc.set_threshold(200_000, 50, 50)  # Tracing makes millions of long-lived objects, so collect rarely.
+    threading.Thread(target=_compile_kernels, daemon=True).start()
     import torch
     import transformers
 
@@ -61,6 +64,12 @@ def _run(job: ChildJob, report: Callable[[Progress], None]) -> None:
     else:
         share_one_pool(job.threads)
     (compare if job.check else export)(job, report)
+
+
+def _compile_kernels() -> None:
+    """While the trace keeps one core busy. A failure is met again, and reported, where they are needed."""
+    with suppress(TokenmillError):
+        library()
 
 
 def _end_with_parent(job: ChildJob) -> None:

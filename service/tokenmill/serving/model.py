@@ -12,6 +12,7 @@ from tokenmill.engine.speculation.draft_model import DraftModel
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.worker import Worker
 from tokenmill.errors import ModelFolderError
+from tokenmill.kernels.library import library
 from tokenmill.memory_hints import return_free_memory
 from tokenmill.runtime.layouts import open_runner
 from tokenmill.runtime.runner import Runner, RunnerConfig
@@ -48,6 +49,7 @@ class Model:
         with ThreadPoolExecutor(1) as beside:  # ONNX Runtime loads without the GIL.
             tokenizer, template = beside.submit(_tokenizer_of, spec), beside.submit(_template_of, spec)
             runner = self._open(spec, asked or spec.shape.context, settings.max_batch)
+        library()  # The sampler's, whatever the layout. No request should wait for it to compile.
         self.tokenizer = tokenizer.result()
         self.limits = limits = runner.limits
         cache = open_cache(runner, budget, keep=settings.prefix_cache)

@@ -1,5 +1,6 @@
 """The folder that an export is to end up in: what may be written there, and how."""
 
+import logging
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from pathlib import Path
 from tokenmill.errors import DamagedFolderError, ExportError, ModelFolderError
 from tokenmill.store.manifest import MANIFEST, Identity, LaterFormatError, Manifest, Origin, is_model_folder
 from tokenmill.store.spec import ModelSpec, own_spec
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,10 @@ class Destination:
             spec = own_spec(self.folder)
         except DamagedFolderError:
             return None
-        if manifest.identity != self.identity:
+        if manifest.identity.content != self.identity.content:
             raise self._occupied()
+        if manifest.identity.exporter < self.identity.exporter:  # A script that ran before must still pass.
+            log.warning("%s is an earlier release's export. Remove it to get a faster one.", self.folder)
         return spec
 
     def publish(self, staged: Path) -> None:

@@ -15,8 +15,8 @@ from tokenmill.errors import DamagedFolderError, ModelFolderError
 from tokenmill.store.options import ExportOptions, Record
 from tokenmill.store.state import LayerState, ModelShape
 
-FORMAT_VERSION = 1
-EXPORTER_VERSION = 2  # Raise it when the same checkpoint would give a different folder.
+FORMAT_VERSION = 2
+EXPORTER_VERSION = 3  # Raise it when the same checkpoint would give a different folder.
 
 MANIFEST = "tokenmill.json"
 GRAPH = "model.onnx"
@@ -43,7 +43,7 @@ class Origin(Record):
 
 
 class Geometry(Record):
-    """How format 1 describes a model: all its layers are alike."""
+    """Describes a graph whose cache is rows, with all layers alike."""
 
     layers: int
     heads: int
@@ -56,7 +56,7 @@ class Geometry(Record):
 
     @property
     def shape(self) -> ModelShape:
-        """Format 1 records no windows: its graphs keep every token, and mask those outside."""
+        """With no windows, since such a graph keeps every token, and masks those outside."""
         layer = LayerState(
             heads=self.heads,
             kv_heads=self.kv_heads,
@@ -70,10 +70,6 @@ class Geometry(Record):
             context=self.context,
             folded=self.folded,
         )
-
-
-def cache_names(prefix: str, geometry: Geometry) -> list[str]:
-    return geometry.shape.cache_names(prefix)
 
 
 class GenerationDefaults(Record):
@@ -106,6 +102,7 @@ class Verification(Record):
     overall: Agreement
     parts: dict[str, Agreement]
     repeatable: bool  # Whether different schedules gave the same bits.
+    same_on_any_cpu: bool = False
 
     def table(self) -> str:
         lines = [
@@ -114,14 +111,15 @@ class Verification(Record):
         for name, found in [*sorted(self.parts.items()), ("overall", self.overall)]:
             figures = f"{found.max_logit_difference:12.3g}{found.mean_kl:10.2g}{found.same_top_token:10.1%}"
             lines.append(f"  {name:20}{found.positions:10}{figures}")
-        same = " Logits are the same bits under different schedules." if self.repeatable else ""
+        where = ", and on any CPU" if self.same_on_any_cpu else ""
+        same = f" Logits are the same bits under any load{where}." if self.repeatable else ""
         return "\n".join([*lines, f"The gate is {self.gate}.{same}"])
 
 
 class PrecisionPlan(Record):
     """The layers that needed more than the export's precision."""
 
-    precise_first_token: frozenset[str] = frozenset()
+    precise_first_token: frozenset[str] = frozenset()  # Only in format 1.
     in_int8: frozenset[str] = frozenset()
     in_float: frozenset[str] = frozenset()
 
@@ -150,7 +148,8 @@ class Manifest(Record):
     origin: Origin
     as_published: bool  # With the origin's own tokenizer and chat template.
     architecture: str
-    geometry: Geometry
+    geometry: Geometry | None = None  # A folder has one of these two. A paged graph has the second.
+    shape: ModelShape | None = None
     generation: GenerationDefaults
     special_tokens: dict[str, str]
     response_template: dict[str, Any] | None = None

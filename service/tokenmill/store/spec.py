@@ -37,15 +37,16 @@ def own_spec(folder: Path) -> ModelSpec:
     manifest = Manifest.read(folder)
     manifest.check_hashes(folder)
     options = manifest.identity.options
-    if not (options.layout and options.precision):
-        raise ModelFolderError(f"The manifest in {folder} names no layout or no precision.")
+    shape = manifest.geometry.shape if manifest.geometry else manifest.shape
+    if not (options.layout and options.precision and shape):
+        raise ModelFolderError(f"The manifest in {folder} names no layout, precision or shape.")
     template = (folder / CHAT_TEMPLATE).read_bytes().decode() if CHAT_TEMPLATE in manifest.files else None
     return ModelSpec(
         folder=folder,
         graph=folder / GRAPH,
         layout=options.layout,
         precision=options.precision,
-        shape=manifest.geometry.shape,
+        shape=shape,
         generation=manifest.generation,
         special_tokens=manifest.special_tokens,
         chat_template=template,

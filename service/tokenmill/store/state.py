@@ -5,8 +5,8 @@ from typing import Literal
 from tokenmill.errors import ModelFolderError
 from tokenmill.store.options import Record
 
-CacheType = Literal["float32", "float16"]
-_ELEMENT_BYTES: dict[CacheType, int] = {"float32": 4, "float16": 2}
+CacheType = Literal["float32", "float16", "int16", "int8"]
+_ELEMENT_BYTES: dict[CacheType, int] = {"float32": 4, "float16": 2, "int16": 2, "int8": 1}
 
 
 class LayerState(Record):
@@ -18,6 +18,10 @@ class LayerState(Record):
     cache_type: CacheType = "float32"
     window: int = 0  # A query sees this many tokens, itself included. 0 if the cache must keep them all.
     shared_with: int | None = None  # The earlier layer whose keys and values this one reads.
+
+    @property
+    def bits(self) -> int:
+        return 8 * _ELEMENT_BYTES[self.cache_type]
 
     @property
     def key_bytes(self) -> int:
@@ -34,6 +38,7 @@ class ModelShape(Record):
     layers: tuple[LayerState, ...]
     vocabulary: int
     context: int
+    paged: bool = False  # Whether the graph is made of our own operators.
     folded: bool = False  # Whether the packed layout's decode lane folds query heads into slots.
 
     @property

@@ -8,7 +8,7 @@ from tokenmill.exporter.load.checkpoint import Checkpoint
 from tokenmill.exporter.passes.editor import Graphs
 from tokenmill.exporter.passes.experts import lower_experts
 from tokenmill.exporter.trace.forward import Attending, Signature, Step, trace
-from tokenmill.store.manifest import GRAPH, Geometry, cache_names
+from tokenmill.store.manifest import GRAPH, Geometry
 from tokenmill.store.options import ExportOptions
 
 Inputs = tuple[Tensor, Tensor, Tensor, list[Tensor]]
@@ -45,8 +45,13 @@ def build(checkpoint: Checkpoint, options: ExportOptions, context: int) -> Graph
     signature = Signature(
         example,
         sizes.dynamic_shapes(step, example),
-        inputs=["input_ids", "attention_mask", "position_ids", *cache_names("past_key_values", geometry)],
-        outputs=["logits", *cache_names("present", geometry)],
+        inputs=[
+            "input_ids",
+            "attention_mask",
+            "position_ids",
+            *geometry.shape.cache_names("past_key_values"),
+        ],
+        outputs=["logits", *geometry.shape.cache_names("present")],
     )
     model = trace(checkpoint, step, signature, context, options.opset)
     lower_experts(model)

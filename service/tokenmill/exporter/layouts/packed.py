@@ -1,13 +1,16 @@
-"""The default layout: packed tokens `[1, tokens]`, fused attention, and a cache written in place."""
+"""The default layout: packed tokens `[1, tokens]`, with our own operators or, in fp16, CUDA's."""
 
 import torch
 from torch import Tensor
 
 from tokenmill.exporter.load.checkpoint import Checkpoint
-from tokenmill.exporter.passes.attention import lower_attention
 from tokenmill.exporter.passes.editor import OPSET, Graphs
 from tokenmill.exporter.passes.experts import lower_experts
-from tokenmill.exporter.passes.fusions import clean_up
+from tokenmill.exporter.passes.fusions import clean_up, fix_shapes
+from tokenmill.exporter.passes.kernels.attention import lower_paged_attention
+from tokenmill.exporter.passes.kernels.experts import lower_mixes
+from tokenmill.exporter.passes.lanes import lower_to_lanes
+from tokenmill.exporter.trace.experts import grouped_experts
 from tokenmill.exporter.trace.forward import Attending, Signature, Step, trace
 from tokenmill.exporter.trace.placeholders import placeholder
 from tokenmill.store.manifest import GRAPH
@@ -26,8 +29,13 @@ class _Step(Step):
         _, heads, tokens, head_size = layer.query.shape
         sizes = {"heads": heads, "kv_heads": layer.key.shape[1], "head_size": head_size}
         attributes = {**sizes, "scale": layer.scale, "window": layer.window, "softcap": layer.softcap}
-        inputs = [layer.query, layer.key, layer.value]
+        inputs = [layer.query, layer.key, layer.value, *([] if layer.sinks is None else [layer.sinks])]
         return placeholder("Attention", inputs, attributes, (1, tokens, heads, head_size))
+
+
+class _PagedStep(_Step):
+    takes_sinks = True
+    experts = staticmethod(grouped_experts)
 
 
 def build(checkpoint: Checkpoint, options: ExportOptions, context: int) -> Graphs:
@@ -38,7 +46,13 @@ def build(checkpoint: Checkpoint, options: ExportOptions, context: int) -> Graph
         inputs=["input_ids", "position_ids", "logit_indices"],
         outputs=["logits"],
     )
-    model = trace(checkpoint, _Step(checkpoint.model), signature, context, OPSET)
-    clean_up(model)
-    lower_experts(model)
-    return Graphs({GRAPH: model}, lower_attention(model, context, options.precision))
+    paged = options.precision != "fp16"
+    model = trace(checkpoint, (_PagedStep if paged else _Step)(checkpoint.model), signature, context, OPSET)
+    clean_up(model, partial_rotary=paged)
+    if not paged:
+        lower_experts(model)
+        return Graphs({GRAPH: model}, lower_to_lanes(model, context))
+    lower_mixes(model)
+    lower_paged_attention(model, context)
+    fix_shapes(model)
+    return Graphs({GRAPH: model}, None)

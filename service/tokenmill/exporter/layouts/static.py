@@ -8,7 +8,7 @@ from tokenmill.exporter.load.checkpoint import Checkpoint
 from tokenmill.exporter.passes.editor import Graphs
 from tokenmill.exporter.passes.experts import lower_experts
 from tokenmill.exporter.trace.forward import Attending, Signature, Step, trace
-from tokenmill.store.manifest import GRAPH, cache_names
+from tokenmill.store.manifest import GRAPH
 from tokenmill.store.options import ExportOptions
 
 
@@ -45,8 +45,8 @@ def build(checkpoint: Checkpoint, options: ExportOptions, context: int) -> Graph
     signature = Signature(
         example=(torch.zeros(2, 5, dtype=torch.int64), torch.tensor([0, 3]), torch.tensor([2, 0]), cache),
         dynamic_shapes=({0: "batch", 1: "tokens"}, batch, batch, [{0: "rows"}] * len(cache)),
-        inputs=["input_ids", "write_offsets", "row_indices", *cache_names("cache", geometry)],
-        outputs=["logits", *cache_names("updated", geometry)],
+        inputs=["input_ids", "write_offsets", "row_indices", *geometry.shape.cache_names("cache")],
+        outputs=["logits", *geometry.shape.cache_names("updated")],
     )
     model = trace(checkpoint, _Step(checkpoint.model), signature, context, options.opset)
     lower_experts(model)

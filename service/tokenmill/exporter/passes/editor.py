@@ -1,6 +1,6 @@
 """The few graph edits that every pass needs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -11,11 +11,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 from torch import Tensor
 
+from tokenmill.kernels.operators import DOMAIN, Operator
 from tokenmill.store.manifest import Geometry
 
 OPSET = 21
 PLACEHOLDER = "tokenmill"  # The domain of operators that exist only until they are lowered.
 CONTRIB = "com.microsoft"
+SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 _serial = count()
 
@@ -25,7 +27,7 @@ class Graphs:
     """A layout's traced graphs, by file name. Their linear layers are still placeholders."""
 
     files: dict[str, ir.Model]
-    geometry: Geometry
+    geometry: Geometry | None  # None for a paged graph, whose cache is described once its type is chosen.
 
 
 class Editor:
@@ -57,9 +59,18 @@ class Editor:
     def op(self, op_type: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any) -> ir.Value:
         return self.node(op_type, *inputs, domain=domain, **attributes).outputs[0]
 
+    def kernel(
+        self, operator: Operator, inputs: Mapping[str, ir.Value | None], **attributes: Any
+    ) -> ir.Value:
+        """One of our own operators."""
+        self.graph.opset_imports[DOMAIN] = 1
+        return self.op(operator.name, *map(inputs.get, operator.inputs), domain=DOMAIN, **attributes)
+
     def reshape(self, value: ir.Value, *shape: int) -> ir.Value:
         while (source := made_by(value, "Reshape")) is not None:
             value = operand(source)
+        if dimensions(value) == list(shape):
+            return value
         return self.op("Reshape", value, self.constant(shape, np.int64))
 
     def constant(self, values: ArrayLike, dtype: DTypeLike = np.float32) -> ir.Value:
@@ -95,6 +106,11 @@ class Editor:
 def made_by(value: ir.Value, op_type: str) -> ir.Node | None:
     node = value.producer()
     return node if node is not None and node.op_type == op_type else None
+
+
+def sole_consumer(value: ir.Value, op_type: str) -> ir.Node | None:
+    users = [usage.node for usage in value.uses()]
+    return users[0] if [node.op_type for node in users] == [op_type] and not value.is_graph_output() else None
 
 
 def operand(node: ir.Node, index: int = 0) -> ir.Value:

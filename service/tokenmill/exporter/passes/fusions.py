@@ -19,7 +19,7 @@ from tokenmill.exporter.passes.editor import (
 )
 
 
-def clean_up(model: ir.Model) -> None:
+def clean_up(model: ir.Model, partial_rotary: bool) -> None:
     rules = [
         pattern.RewriteRule(_rms_norm, _fused_rms_norm, _is_plain_rms_norm),
         pattern.RewriteRule(_silu, _fused_silu),
@@ -27,13 +27,14 @@ def clean_up(model: ir.Model) -> None:
         pattern.RewriteRule(_rotary, _fused_rotary, _is_plain_rotary, remove_nodes=False),
         pattern.RewriteRule(_pick_tokens, _fused_pick_tokens),
     ]
+    if partial_rotary:
+        rules.append(
+            pattern.RewriteRule(_partial_rotary, _fused_rotary, _is_partial_rotary, remove_nodes=False)
+        )
     pattern.RewriteRuleSet(rules, commute=True).apply_to_model(model)
     editor = Editor(model)
     editor.finish()
-    for node in list(model.graph):
-        if node.op_type == "Reshape":
-            _fix_shape(editor, node)
-    editor.finish()
+    fix_shapes(model)
     _pick_tokens_early(editor)
     editor.finish()
 
@@ -78,7 +79,26 @@ def _is_plain_rotary(
     match: Any, x: ir.Value, positions: ir.Value, cos: ir.Value, sin: ir.Value, half: ir.Value, end: ir.Value
 ) -> bool:
     """Whether whole heads turn, by the step's own positions, on their way straight into attention."""
-    size, stop = dimensions(x)[-1], array_of(end)
+    return _turns(match, dimensions(x)[-1], positions, cos, sin, half, end)
+
+
+def _partial_rotary(
+    op: Any, x: Any, positions: Any, cos: Any, sin: Any, half: Any, end: Any, size: Any, last: Any
+) -> Any:
+    turned = _rotary(op, op.Slice(x, [0], size, [3], [1]), positions, cos, sin, half, end)
+    return op.Concat(turned, op.Slice(x, size, last, [3], [1]), axis=-1)
+
+
+def _is_partial_rotary(match: Any, x: ir.Value, size: ir.Value, last: ir.Value, **rest: ir.Value) -> bool:
+    turned, stop = array_of(size), array_of(last)
+    whole = stop is not None and stop.item() >= dimensions(x)[-1]
+    return whole and turned is not None and _turns(match, turned.item(), **rest)
+
+
+def _turns(
+    match: Any, size: int, positions: ir.Value, cos: ir.Value, sin: ir.Value, half: ir.Value, end: ir.Value
+) -> bool:
+    stop = array_of(end)
     tables = [array_of(cos), array_of(sin)]
     return (
         positions.is_graph_input()
@@ -102,12 +122,19 @@ def _fused_pick_tokens(op: Any, x: ir.Value, indices: ir.Value) -> Any:
     return op.Gather(x, indices, axis=1)
 
 
+def fix_shapes(model: ir.Model) -> None:
+    editor = Editor(model)
+    for node in list(model.graph):
+        if node.op_type == "Reshape":
+            _fix_shape(editor, node)
+    editor.finish()
+
+
 def _fix_shape(editor: Editor, reshape: ir.Node) -> None:
     """Makes a reshape's target a constant, or drops a reshape that changes nothing."""
     source, result = operand(reshape), reshape.outputs[0]
     if dimensions(result).count(-1) == 1 and not result.is_graph_output():
-        unchanged = dimensions(source) == dimensions(result)
-        editor.replace(result, source if unchanged else editor.reshape(source, *dimensions(result)))
+        editor.replace(result, editor.reshape(source, *dimensions(result)))
 
 
 def _pick_tokens_early(editor: Editor) -> None:

@@ -1,39 +1,35 @@
 """Four-bit rounding that makes up for each column's error in the columns still to come (GPTQ)."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-_ZERO = 8
+from tokenmill.exporter.quantize.rotation import Quantized
+from tokenmill.kernels.formats import INT4_LEVELS
+
+_LEVELS = torch.tensor(INT4_LEVELS, dtype=torch.float32)
+_BORDERS = (_LEVELS[1:] + _LEVELS[:-1]) / 2
+_SIGMA = 46.4  # The standard deviation of the normal distribution that the levels fit.
+_BLOCK = 64  # Columns whose errors are passed on together.
 _DAMPING = 0.1  # High, because the sample has fewer tokens than a wide matrix has inputs.
 _LOUDEST_TOKEN = 4  # Times the median. Position 0 would otherwise drown out the rest.
 
 
-@dataclass(frozen=True)
-class Nibbles:
-    packed: Tensor  # `[outputs, blocks, block / 2]`, the first of each pair in the low bits.
-    scales: Tensor  # `[outputs, blocks]`, in fp16.
-
-
-def round_to_4_bits(weight: Tensor, inputs: Tensor | None, block: int) -> Nibbles:
-    """`inputs` is a sample of what the `[outputs, inputs]` matrix is multiplied with."""
-    columns = weight.T.contiguous()
-    spread = torch.eye(len(columns)) if inputs is None else _error_spread(inputs)
-    integers, scales = torch.empty(columns.shape, dtype=torch.uint8), []
-    for start in range(0, len(columns), block):
-        end = start + block
-        scale = _best_scale(columns[start:end])
+def round_to_4_bits(weight: Tensor, inputs: Tensor | None) -> Quantized:
+    """Gives indices into INT4_LEVELS. `inputs` is a sample of what the matrix is multiplied with."""
+    scales = _best_scales(weight)
+    columns = (weight / scales).T.contiguous()
+    if inputs is None:
+        return Quantized(_codes(columns).T.to(torch.uint8), scales)
+    spread, codes = _error_spread(inputs), torch.empty(columns.shape, dtype=torch.uint8)
+    for start in range(0, len(columns), _BLOCK):
+        end = start + _BLOCK
         errors = torch.empty_like(columns[start:end])
         for index in range(start, end):
-            steps = _steps(columns[index], scale)
-            integers[index] = steps + _ZERO
-            error = errors[index - start] = (columns[index] - steps * scale) / spread[index, index]
+            codes[index] = nearest = _codes(columns[index])
+            error = errors[index - start] = (columns[index] - _LEVELS[nearest]) / spread[index, index]
             columns[index + 1 : end].addr_(spread[index, index + 1 : end], error, alpha=-1)
         columns[end:].addmm_(spread[start:end, end:].T, errors, alpha=-1)
-        scales.append(scale)
-    packed = (integers[0::2] | integers[1::2] << 4).T.reshape(len(weight), len(scales), block // 2)
-    return Nibbles(packed, torch.stack(scales, dim=1).half())
+    return Quantized(codes.T, scales)
 
 
 def _error_spread(inputs: Tensor) -> Tensor:
@@ -48,14 +44,13 @@ def _error_spread(inputs: Tensor) -> Tensor:
     return spread
 
 
-def _best_scale(block: Tensor) -> Tensor:
-    """For each output. Its sign puts the largest weight on the side that has the extra step."""
-    extreme = block.gather(0, block.abs().argmax(dim=0, keepdim=True))
-    scales = (extreme / -torch.tensor([7.5, 8, 8.5, 9, 9.5, 10])[:, None]).half().float()
-    scales[scales == 0] = 2**-24
-    errors = torch.stack([(block - _steps(block, scale) * scale).square_().sum(dim=0) for scale in scales])
-    return scales.gather(0, errors.argmin(dim=0, keepdim=True))[0]
+def _best_scales(weight: Tensor) -> Tensor:
+    """For each output. A row with heavier tails than a normal distribution's wants a larger one."""
+    usual = weight.square().mean(dim=1, keepdim=True).sqrt().clamp_min(1e-20) / _SIGMA
+    scales = usual * torch.tensor([1.0, 1.1, 1.2, 1.35, 1.6, 2.0, 3.0])
+    errors = [(weight - _LEVELS[_codes(weight / s)] * s).square_().sum(dim=1) for s in scales.split(1, dim=1)]
+    return scales.gather(1, torch.stack(errors, dim=1).argmin(dim=1, keepdim=True))
 
 
-def _steps(values: Tensor, scale: Tensor) -> Tensor:
-    return (values / scale).round_().clamp_(-_ZERO, _ZERO - 1)
+def _codes(values: Tensor) -> Tensor:
+    return torch.bucketize(values, _BORDERS, out_int32=True)

@@ -1,17 +1,18 @@
 """The arithmetic of rotated int8.
 
-One scale per token is what the fast int8 kernel wants, and outliers would ruin it. So both sides of a
-matmul are first multiplied, block by block, by an orthonormal Hadamard matrix. That leaves the product
-unchanged and spreads each outlier over its block.
+An integer matmul wants one scale for each token, and outliers would ruin it. So both sides are first
+multiplied, block by block, by an orthonormal Hadamard matrix. That leaves the product unchanged and
+spreads each outlier over its block.
 """
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-LARGEST = 127
+from tokenmill.kernels.formats import INT8_RANGE, LANES
 
 
 @dataclass(frozen=True)
@@ -23,19 +24,24 @@ class Quantized:
         return self.integers * self.scales
 
 
-def hadamard(width: int) -> Tensor:
-    """The rotation for one block of an axis of this width."""
-    matrix = torch.ones(1, 1)
-    while len(matrix) < math.gcd(width, 64):
-        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return matrix / math.sqrt(len(matrix))
+def padded(x: Tensor) -> Tensor:
+    """With zeros, to whole blocks along the last axis."""
+    return nn.functional.pad(x, (0, missing)) if (missing := -x.shape[-1] % LANES) else x
 
 
 def rotate(x: Tensor) -> Tensor:
-    block = hadamard(x.shape[-1])
-    return (x.reshape(-1, len(block)) @ block).reshape(x.shape)
+    blocks = padded(x)
+    return (blocks.reshape(-1, LANES) @ _hadamard()).reshape(blocks.shape)
 
 
-def quantize(x: Tensor, largest: int = LARGEST) -> Quantized:
+def quantize(x: Tensor, largest: int = INT8_RANGE) -> Quantized:
     scales = x.abs().amax(dim=-1, keepdim=True).clamp_min(1e-30) / largest
     return Quantized((x / scales).round_().to(torch.int8), scales)
+
+
+@cache
+def _hadamard() -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < LANES:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix / math.sqrt(LANES)

@@ -1,6 +1,6 @@
 """Finds the matmuls that rounding harms most, and the plans that spare them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 
@@ -8,38 +8,36 @@ import torch
 from torch import Tensor, nn
 
 from tokenmill.exporter.load.checkpoint import Checkpoint, Projection
-from tokenmill.exporter.quantize.rotation import LARGEST, quantize, rotate
+from tokenmill.exporter.quantize.rotation import quantize, rotate
 from tokenmill.exporter.verify.reference import Passage, joined, kl_divergence
+from tokenmill.kernels.formats import INT8_RANGE
 from tokenmill.store.manifest import PrecisionPlan
 
 _PROBE_TOKENS = 12
 _PROBES_PER_PASS = 64
 _LOUD_MATMULS = 4
 _INT4_PROBE_TOKENS = 32
-_INT4_LARGEST = 9  # With one scale a row, this is about as coarse as 4 bits with one a block.
+_INT4_LARGEST = 9  # Even steps up to this are about as coarse as the 16 levels.
 _SPARED_SHARE = 0.05  # Of all weights. They add about 4% to the size.
 
 
 def int8_plans(checkpoint: Checkpoint, sample: list[Passage]) -> Iterator[PrecisionPlan]:
     """Plans from the fastest to the most exact. All but the first cost a measurement, so ask lazily."""
     yield PrecisionPlan()
-    starts = torch.tensor(sorted({passage.tokens[0] for passage in sample}))[:, None]
-    precise_first_token = _worst(_damage(checkpoint, starts), 0.98)
-    yield PrecisionPlan(precise_first_token=precise_first_token)
     damage = _damage(checkpoint, torch.tensor([joined(sample, _PROBE_TOKENS)]))
     for share in (0.3, 0.6, 0.8, 0.95):
-        yield PrecisionPlan(precise_first_token=precise_first_token, in_float=_worst(damage, share))
+        yield PrecisionPlan(in_float=_worst(damage, share))
     yield PrecisionPlan(in_float=frozenset(checkpoint.projections))
 
 
-def int4_plan(checkpoint: Checkpoint, sample: list[Passage], inputs: dict[str, Tensor]) -> PrecisionPlan:
+def int4_plan(checkpoint: Checkpoint, sample: list[Passage], inputs: Mapping[str, Tensor]) -> PrecisionPlan:
     """8 bits stay in the head, the values, the matmuls with the largest inputs, and the most sensitive."""
     loudest = frozenset(sorted(inputs, key=lambda name: -inputs[name].abs().max().item())[:_LOUD_MATMULS])
     head = checkpoint.model.get_output_embeddings()
     spared = {
         name
         for name, part in checkpoint.projections.items()
-        if part.module is head or name.endswith("v_proj") or part.weight.shape[1] % 16  # The smallest block.
+        if part.module is head or name.endswith("v_proj")
     }
     damage = _damage(checkpoint, torch.tensor([joined(sample, _INT4_PROBE_TOKENS)]), _INT4_LARGEST)
     sizes = {name: part.weight.numel() for name, part in checkpoint.projections.items()}
@@ -48,7 +46,7 @@ def int4_plan(checkpoint: Checkpoint, sample: list[Passage], inputs: dict[str, T
         if name not in loudest | spared and sizes[name] <= room:
             spared.add(name)
             room -= sizes[name]
-    return PrecisionPlan(precise_first_token=loudest, in_int8=loudest | spared)
+    return PrecisionPlan(in_int8=loudest | spared)
 
 
 @contextmanager
@@ -81,13 +79,13 @@ def _worst(damage: dict[str, float], share: float) -> frozenset[str]:
 
 
 @torch.no_grad()
-def _damage(checkpoint: Checkpoint, probe: Tensor, largest: int = LARGEST) -> dict[str, float]:
+def _damage(checkpoint: Checkpoint, probe: Tensor, largest: int = INT8_RANGE) -> dict[str, float]:
     """KL with one layer alone rounded, for each layer. Copies of the probe in one batch test many at once.
 
-    Position 0 has a cure of its own, so it counts only where the probe has no other position.
+    Position 0 has a cure of its own, so it does not count.
     """
     names, damage = list(checkpoint.modules), dict[str, float]()
-    scored = max(1, probe.shape[1] - 1)
+    scored = probe.shape[1] - 1
     for first in range(0, len(names), _PROBES_PER_PASS):
         group = names[first : first + _PROBES_PER_PASS]
         copies = len(group) + 1  # The last one stays exact.

@@ -1,8 +1,4 @@
-"""Mixtures of experts. Each expert's matmuls see only the tokens that were routed to it.
-
-The trace treats an expert as if it took every token, between a `Route` and a `Merge` placeholder,
-because tracing real data-dependent shapes is slow. Lowering makes the selection real.
-"""
+"""Mixtures of experts. Each expert's matmuls see only the tokens that were routed to it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -29,6 +25,10 @@ def expert_weights(name: str, module: nn.Module) -> Iterator[tuple[str, Tensor]]
 
 
 def traced_experts(name: str, module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """For stock operators. An expert is traced as if it took every token, between `Route` and `Merge`.
+
+    Tracing real data-dependent shapes is slow. Lowering makes the selection real.
+    """
     experts, inner, width = module.gate_up_proj.shape
     total = torch.zeros_like(x)
     for expert in range(experts):
@@ -37,3 +37,15 @@ def traced_experts(name: str, module: Any, x: Tensor, chosen: Tensor, weights: T
         y = linear(f"{name}.{expert}.down_proj", width, gated)
         total = placeholder("Merge", [total, y, routed, weights], {}, x.shape)
     return total
+
+
+def grouped_experts(name: str, module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """For the Linear operator, which groups the tokens by expert itself."""
+    experts, inner, width = module.gate_up_proj.shape
+
+    def multiply(matrix: str, outputs: int, rows: Tensor) -> Tensor:
+        layers = [f"{name}.{expert}.{matrix}" for expert in range(experts)]
+        return placeholder("Linear", [rows, chosen], {"layers": layers}, (*chosen.shape, outputs))
+
+    y = multiply("down_proj", width, module._apply_gate(multiply("gate_up_proj", inner, x)))
+    return placeholder("Mix", [y, weights], {}, x.shape)

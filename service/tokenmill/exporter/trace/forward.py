@@ -29,7 +29,7 @@ from tokenmill.exporter.trace.placeholders import linear
 from tokenmill.exporter.trace.simplify import simplify
 
 # Attention features that no layout has, and that would otherwise be silently left out.
-_UNSUPPORTED = {"s_aux": "attention sinks", "alibi": "ALiBi", "position_bias": "a position bias"}
+_UNSUPPORTED = {"alibi": "ALiBi", "position_bias": "a position bias"}
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,14 @@ class Attending:
     scale: float
     window: int  # 0 for none.
     softcap: float  # 0 for none.
+    sinks: Tensor | None  # A score for each head.
 
 
 class Step(nn.Module):
     """A layout's forward pass around the model."""
+
+    takes_sinks = False
+    experts = staticmethod(traced_experts)
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -122,7 +126,7 @@ def swapped(checkpoint: Checkpoint, step: Step, context: int) -> Iterator[None]:
             if name in checkpoint.projections:
                 forward = partial(linear, name, len(checkpoint.projections[name].weight))
             elif is_experts(module):
-                forward = partial(traced_experts, name, module)
+                forward = partial(step.experts, name, module)
             elif type(module).__name__.endswith("RotaryEmbedding"):
                 forward = _tabulate(module, context)
             else:
@@ -141,17 +145,22 @@ def _attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     for option, feature in _UNSUPPORTED.items():
         if options.get(option) is not None:
             raise ExportError(f"its attention uses {feature}")
+    if s_aux is not None and not step.takes_sinks:
+        raise ExportError("its attention uses attention sinks")
     if attention_mask is not None:
         raise ExportError("its attention uses a mask of its own")
     if value.shape[-1] != query.shape[-1]:
         raise ExportError("its keys and values differ in size")
     scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
-    return step.attend(Attending(query, key, value, scale, sliding_window or 0, float(softcap or 0))), None
+    return step.attend(
+        Attending(query, key, value, scale, sliding_window or 0, float(softcap or 0), s_aux)
+    ), None
 
 
 def _tabulate(rotary: Any, context: int) -> Callable[..., tuple[Tensor, ...]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tokenmill.cache.driver import Driver
 from tokenmill.errors import ExportError
-from tokenmill.exporter.verify.reference import Passage, joined, kl_divergence
+from tokenmill.exporter.verify.reference import LONG_CONTEXT, PAST_THE_WINDOW, Passage, joined, kl_divergence
 from tokenmill.runtime.runner import Limits, Span
 from tokenmill.store.manifest import Agreement, Verification
 from tokenmill.store.options import Precision
@@ -22,7 +22,6 @@ KL_GATES = {"fp16": 1e-3, "int8": 0.02, "int4": 0.15}
 
 _HUGE = 1e9  # Stands for an error that is not finite.
 _LATE = range(256, 512)  # The positions that llama.cpp reports.
-_PAST_WINDOW = "past the window"
 
 
 def verify(runner: Driver, sample: list[Passage], precision: Precision, same_bits: bool) -> Verification:
@@ -36,10 +35,8 @@ def verify(runner: Driver, sample: list[Passage], precision: Precision, same_bit
 
 
 def enforce_gate(verification: Verification, precision: Precision) -> None:
-    for name, found in (
-        ("overall", verification.overall),
-        (_PAST_WINDOW, verification.parts.get(_PAST_WINDOW)),
-    ):
+    gated = {name: verification.parts.get(name) for name in (PAST_THE_WINDOW, LONG_CONTEXT)}
+    for name, found in {"overall": verification.overall, **gated}.items():
         if found and not _passes(found, precision):
             raise ExportError(
                 f"The export does not match transformers ({name}): the gate for {precision} is "
@@ -57,7 +54,7 @@ def measure(runner: Driver, sample: list[Passage]) -> dict[str, Agreement]:
         for span, passage, actual in zip(step.spans, step.passages, logits, strict=True):
             positions = torch.arange(span.end - span.logits, span.end)
             errors = _errors(passage.logits[positions - passage.first_scored], actual)
-            for name in ("overall", _PAST_WINDOW if passage.first_scored else step.kind):
+            for name in ("overall", passage.part or step.kind):
                 found[name].append(errors)
             found["position 0"].append(errors[positions == 0])
             found["late positions"].append(errors[(positions >= _LATE.start) & (positions < _LATE.stop)])

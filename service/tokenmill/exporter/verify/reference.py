@@ -2,7 +2,7 @@
 
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from itertools import chain, cycle, islice
 from typing import Literal
@@ -15,6 +15,7 @@ from tokenmill.exporter.load.context import Reach
 from tokenmill.exporter.load.tokenizer import CheckpointTokenizer
 from tokenmill.json_types import Json
 
+PAST_THE_WINDOW, LONG_CONTEXT = "past the window", "long context"
 PAST_WINDOW = 128  # How far past a sliding window the check goes.
 
 
@@ -22,6 +23,7 @@ PAST_WINDOW = 128  # How far past a sliding window the check goes.
 class Passage:
     tokens: list[int]
     logits: Tensor  # For the last positions, which are usually all of them.
+    part: str | None = None  # Its name in the report, if it has a gate of its own.
 
     @property
     def first_scored(self) -> int:
@@ -41,7 +43,7 @@ def check_sample(checkpoint: Checkpoint, reach: Reach) -> list[Passage]:
     sample = passages(checkpoint, "check", reach.context)
     if reach.window:
         tokens = joined(sample, min(reach.window + PAST_WINDOW, reach.context))
-        sample.append(_score(checkpoint, tokens, len(tokens) - reach.window))
+        sample.append(replace(_score(checkpoint, tokens, len(tokens) - reach.window), part=PAST_THE_WINDOW))
     return sample
 
 

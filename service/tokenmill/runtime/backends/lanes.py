@@ -17,7 +17,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.runtime.runner import Span
-from tokenmill.store.manifest import Geometry
 from tokenmill.store.state import ModelShape
 
 Indices = NDArray[np.int64]
@@ -95,8 +94,3 @@ def lanes_for(shape: ModelShape) -> tuple[Lane, Lane]:
     layer = shape.uniform_layer()
     fold = layer.heads // layer.kv_heads if shape.folded else 1
     return Lane("prefill", shape, 1), Lane("decode", shape, fold)
-
-
-def lanes_of(geometry: Geometry) -> tuple[Lane, Lane]:
-    """For the exporter, which describes the graph as format 1 stores it."""
-    return lanes_for(geometry.shape)

@@ -1,4 +1,4 @@
-"""The runner for the default layout: packed tokens, and a cache that attention writes in place."""
+"""The runner for the default layout with stock operators: in fp16, and in folders of format 1."""
 
 from itertools import accumulate
 

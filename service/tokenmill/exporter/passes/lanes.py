@@ -1,4 +1,4 @@
-"""Lowers each Attention placeholder to the two lanes that `runtime/backends/lanes.py` describes."""
+"""Lowers Attention placeholders to fp16 stock nodes, in the lanes of `runtime/backends/lanes.py`."""
 
 from functools import cache
 
@@ -9,6 +9,7 @@ from tokenmill.errors import ExportError
 from tokenmill.exporter.passes.editor import (
     CONTRIB,
     PLACEHOLDER,
+    SWAP_HEADS_AND_TOKENS,
     Editor,
     array_of,
     dimensions,
@@ -16,17 +17,13 @@ from tokenmill.exporter.passes.editor import (
     operand,
     operands,
 )
-from tokenmill.runtime.backends.lanes import Lane, lanes_of
+from tokenmill.runtime.backends.lanes import Lane, lanes_for
 from tokenmill.store.manifest import Geometry
-from tokenmill.store.options import Precision
 
 _INT32, _INT64, _FLOAT, _HALF = ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.FLOAT16
-_SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
-# On a CPU, the fp16 kernel reserves a score for every head and position of the context, for each token.
-_MOST_SCORES = 2**19
 
 
-def lower_attention(model: ir.Model, context: int, precision: Precision | None) -> Geometry:
+def lower_to_lanes(model: ir.Model, context: int) -> Geometry:
     editor = Editor(model)
     nodes = editor.placeholders("Attention")
     sizes = {
@@ -40,7 +37,6 @@ def lower_attention(model: ir.Model, context: int, precision: Precision | None) 
     heads, kv_heads, head_size = sizes.pop()
     if head_size % 8:
         raise ExportError(f"The head size is {head_size}, which 8 does not divide. Try --layout static.")
-    half = precision == "fp16" or (precision != "fp32" and heads * context <= _MOST_SCORES)
     geometry = Geometry(
         layers=len(nodes),
         heads=heads,
@@ -48,19 +44,17 @@ def lower_attention(model: ir.Model, context: int, precision: Precision | None) 
         head_size=head_size,
         vocabulary=dimensions(model.graph.outputs[0])[-1],
         context=context,
-        cache_type="float16" if half else "float32",
-        # Folding needs a mask. CUDA's fast kernels take none, and one changes the softcap kernel's bits.
-        folded=not (precision == "fp16" or any(node.attributes["softcap"].as_float() for node in nodes)),
+        cache_type="float16",
     )
 
     vectors = _Vectors(editor, geometry)
-    lanes = [_LaneGraph(editor, geometry, lane) for lane in lanes_of(geometry)]
+    lanes = [_LaneGraph(editor, geometry, lane) for lane in lanes_for(geometry.shape)]
     returns = editor.add_input("attention_returns", _INT64, ["tokens", heads])
     for layer, node in enumerate(nodes):
-        packed = editor.op("Cast", vectors.of(node), to=_HALF) if half else vectors.of(node)
+        packed = editor.op("Cast", vectors.of(node), to=_HALF)
         joined = editor.op("Concat", *(lane.attend(packed, layer, node) for lane in lanes), axis=0)
         per_token = editor.op("Gather", joined, returns, axis=0)
-        per_token = editor.op("Cast", per_token, to=_FLOAT) if half else per_token
+        per_token = editor.op("Cast", per_token, to=_FLOAT)
         editor.replace(node.outputs[0], editor.reshape(per_token, 1, -1, heads, head_size))
     editor.finish()
     return geometry
@@ -110,9 +104,9 @@ class _Vectors:
 
     def _by_token(self, by_head: ir.Value) -> ir.Value:
         swap = made_by(by_head, "Transpose")
-        if swap and tuple(swap.attributes["perm"].as_ints()) == _SWAP_HEADS_AND_TOKENS:
+        if swap and tuple(swap.attributes["perm"].as_ints()) == SWAP_HEADS_AND_TOKENS:
             return operand(swap)
-        return self._editor.op("Transpose", by_head, perm=_SWAP_HEADS_AND_TOKENS)
+        return self._editor.op("Transpose", by_head, perm=SWAP_HEADS_AND_TOKENS)
 
     def _one_projection(self, parts: list[ir.Value]) -> ir.Value | None:
         """Query, key and value from a single matmul, where the model only reshapes them on the way."""
@@ -138,15 +132,11 @@ class _LaneGraph:
         self._query_lengths = self._input("query_lengths", _INT32, self._rows)
         self._last_index = self._input("last_index", _INT32, self._rows)
         self._longest = self._input("longest", _INT32)
-        if lane.fold > 1:
-            self._query_positions = self._input("query_positions", _INT32, self._rows, 1, slots, 1)
-        self._mask = cache(self._build_mask)
 
     def attend(self, vectors: ir.Value, layer: int, placeholder: ir.Node) -> ir.Value:
         """The lane's output vectors, `[vectors, head_size]`."""
         editor, geometry, lane = self._editor, self._geometry, self._lane
         window = placeholder.attributes["window"].as_int()
-        folded, dtype = lane.fold > 1, ir.DataType.from_numpy(np.dtype(geometry.cache_type))
         cache_shape: list[int | str] = [self._rows, geometry.kv_heads, "capacity", geometry.head_size]
         this_layer = slice(2 * layer, 2 * layer + 2)
         gathered = editor.op("Gather", vectors, self._vectors, axis=0)
@@ -154,12 +144,10 @@ class _LaneGraph:
             "GroupQueryAttention",
             editor.reshape(gathered, 0, 0, self._slot_vectors * geometry.head_size),
             *[None] * 2,
-            *(editor.add_input(name, dtype, cache_shape) for name in lane.cache_inputs[this_layer]),
+            *(editor.add_input(name, _HALF, cache_shape) for name in lane.cache_inputs[this_layer]),
             self._last_index,
             self._longest,
-            *[None] * 3,
-            self._mask(window) if folded else None,
-            *[None] * 5,
+            *[None] * 9,
             self._query_lengths,
             outputs=3,
             domain=CONTRIB,
@@ -167,25 +155,12 @@ class _LaneGraph:
             kv_num_heads=geometry.kv_heads,
             scale=placeholder.attributes["scale"].as_float(),
             softcap=placeholder.attributes["softcap"].as_float(),
-            local_window_size=window if window and not folded else -1,
+            local_window_size=window or -1,
         )
         for present, name in zip(attention.outputs[1:], lane.cache_outputs[this_layer], strict=True):
-            present.name, present.dtype, present.shape = name, dtype, ir.Shape(cache_shape)
+            present.name, present.dtype, present.shape = name, _HALF, ir.Shape(cache_shape)
             editor.graph.outputs.append(present)
         return editor.reshape(attention.outputs[0], -1, geometry.head_size)
-
-    def _build_mask(self, window: int) -> ir.Value:
-        """The operator takes a query's slot for its position. Folded queries need their true reach."""
-        editor = self._editor
-        keys = editor.op("Range", editor.constant(0, np.int32), self._longest, editor.constant(1, np.int32))
-        hidden = editor.op("Greater", keys, self._query_positions)
-        if window:
-            oldest = editor.op("Sub", self._query_positions, editor.constant(window - 1, np.int32))
-            hidden = editor.op("Or", hidden, editor.op("Less", keys, oldest))
-        dtype = np.dtype(self._geometry.cache_type)
-        # fp16's lowest number is not low enough to outweigh every score.
-        lowest = -np.inf if dtype == np.float16 else np.finfo(dtype).min
-        return editor.op("Where", hidden, editor.constant(lowest, dtype), editor.constant(0, dtype))
 
     def _input(self, name: str, dtype: ir.DataType, *shape: int | str) -> ir.Value:
         return self._editor.add_input(f"{self._lane.name}.{name}", dtype, shape)
