@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, TokenizersBackend
 
 from benchmarks import servers
 from benchmarks.workloads import Workloads
@@ -76,7 +76,7 @@ def logits_of(model, subject, windows, folder):
 
 def main():
     model, *subjects = sys.argv[1:]
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer = TokenizersBackend.from_pretrained(model)
     text = "\n".join(
         tokenizer.decode(tokens[5000 : 5000 + 256 * WINDOWS + 20]) for tokens in Workloads(model).texts
     )

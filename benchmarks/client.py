@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections import deque
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -26,11 +27,16 @@ def measure(url, workload):
 
 
 async def send(url, workload):
-    timings, bodies = Timings(), iter(workload.bodies)
+    """Conversations take turns, so each has to stay cached while all the others speak."""
+    timings, waiting = Timings(), deque(workload.bodies)
 
     async def client(session):
-        for body in bodies:
-            await _request(session, url, body, timings)
+        while waiting:
+            body = dict(waiting.popleft())
+            turns = body.pop("turns", [])
+            reply = await _request(session, url, body, timings)
+            if turns:
+                waiting.append({**body, "prompt": f"{body['prompt']}{reply}\n{turns[0]}", "turns": turns[1:]})
 
     async with aiohttp.ClientSession(
         timeout=aiohttp.ClientTimeout(), connector=aiohttp.TCPConnector(force_close=True)
@@ -42,7 +48,7 @@ async def send(url, workload):
 
 
 async def _request(session, url, body, timings):
-    began, arrivals, usage = time.perf_counter(), [], None
+    began, arrivals, usage, reply = time.perf_counter(), [], None, ""
     body = {"stream": True, "stream_options": {"include_usage": True}, **body}
     async with session.post(f"{url}/v1/completions", json=body, raise_for_status=True) as response:
         async for line in response.content:
@@ -51,6 +57,8 @@ async def _request(session, url, body, timings):
                 usage = chunk.get("usage") or usage
                 if chunk["choices"]:
                     arrivals.append(time.perf_counter())
+                    reply += chunk["choices"][0]["text"]
     timings.tokens += usage["completion_tokens"]
     timings.first_token.append(arrivals[0] - began)
     timings.between_tokens += [later - earlier for earlier, later in pairwise(arrivals)]
+    return reply

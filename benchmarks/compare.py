@@ -5,6 +5,7 @@ python -m benchmarks.compare MODEL [--server "tokenmill --no-speculation" ...] [
 
 import argparse
 import json
+import re
 from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,7 +18,7 @@ from benchmarks.servers import command_for, started
 from benchmarks.workloads import SAMPLED, Workload, Workloads
 
 SERVERS = ["tokenmill", "llama-q8_0", "openvino"]
-WORKLOADS = ["chat", "single", "long", "shared", "edit"]
+WORKLOADS = ["chat", "single", "fresh", "long", "shared", "edit", "deep", "turns"]
 _WARM_UP = Workload(2, [{"prompt": f"{n} is a number. " * 10, "max_tokens": 8, **SAMPLED} for n in range(2)])
 
 
@@ -26,23 +27,36 @@ def compare(model, servers, names, rounds):
     for server in servers:
         command_for(server, model)  # Builds and converts, before anything is timed.
     for name in names:
-        runs = defaultdict(list)
+        runs, clients = defaultdict(list), workloads.make(name, 0).clients
         with ExitStack() as stack:  # Fresh servers for each workload, so that peak memory is its own.
-            running = {s: stack.enter_context(started(s, model, *_best_flags(s, name))) for s in servers}
+            running = {
+                s: stack.enter_context(started(s, model, *_best_flags(s, name, clients))) for s in servers
+            }
             for server in running.values():
                 measure(server.url, _WARM_UP)
             for seed in range(rounds):
                 for server in servers:
                     runs[server].append(measure(running[server].url, workloads.make(name, seed)))
             for server in servers:
-                rows.append({"model": model, "workload": name, "server": server, **_summary(runs[server])})
+                rows.append(
+                    {"model": model, "workload": name, "server": _label(server), **_summary(runs[server])}
+                )
                 rows[-1]["peak_mb"] = round(running[server].megabytes("VmHWM"))
                 print("| " + " | ".join(str(value) for value in rows[-1].values()) + " |", flush=True)
     return rows
 
 
-def _best_flags(server, workload):
-    return ["--spec-default"] if server.startswith("llama") and workload == "edit" else []
+def _label(server):
+    return re.sub(r"=\S+", "", server, count=1)
+
+
+def _best_flags(server, workload, clients):
+    if server.startswith(("tokenmill", "openvino")):
+        return []
+    slots = ["-np", "1", "-c", "8192"] if clients == 1 else ["-np", "16", "-c", "32768"]
+    if server.startswith("ik-"):
+        return [*slots, "-rtr"]
+    return [*slots, "--spec-default"] if workload == "edit" else slots
 
 
 def _summary(runs):

@@ -96,7 +96,10 @@ def openvino_model(model):
 
 
 def command_for(server, model):
-    """`server` is a name, such as `llama-q8_0`, and then any extra flags."""
+    """`server` is a name, such as `llama-q8_0`, and then any extra flags.
+
+    A name such as `ik-q8_0=PATH` runs that build of llama-server, or of its fork ik_llama.cpp.
+    """
     name, *flags = server.split()
     if name == "tokenmill":
         return [sys.executable, "-m", "tokenmill", "serve", model, *flags]
@@ -106,8 +109,9 @@ def command_for(server, model):
             Path(__file__).with_name("openvino_server.py"),
             openvino_model(model),
         ]
-    weights = gguf(model, name.removeprefix("llama-"))
-    return [llama_program("llama-server"), "-m", weights, "-t", THREADS, "-np", "16", "-c", "32768", *flags]
+    name, _, program = name.partition("=")
+    weights = gguf(model, name.rpartition("-")[2])
+    return [program or llama_program("llama-server"), "-m", weights, "-t", THREADS, *flags]
 
 
 @dataclass
@@ -131,7 +135,9 @@ def started(server, model, *more_flags):
     WORK.mkdir(parents=True, exist_ok=True)
     with (
         (WORK / "servers.log").open("a") as log,
-        subprocess.Popen(command, stdout=log, stderr=log) as process,
+        subprocess.Popen(
+            command, stdout=log, stderr=log, cwd=None if server.startswith("tokenmill") else WORK
+        ) as process,
     ):
         try:
             while not answers(url + ("/ready" if server.startswith("tokenmill") else "/health")):

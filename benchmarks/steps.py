@@ -1,8 +1,9 @@
-"""Times bare model steps and splits them by operator, beside the machine's memory bandwidth.
+"""Times bare model steps and splits them by operator, beside what the machine can do.
 
 python -m benchmarks.steps FOLDER
 """
 
+import gc
 import json
 import sys
 import tempfile
@@ -12,26 +13,29 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
-from unittest.mock import patch
 
 import numpy as np
 
 from tokenmill.cache.driver import Driver
-from tokenmill.runtime.layouts import open_runner
+from tokenmill.runtime.backends.paged import KernelRunner
 from tokenmill.runtime.runner import RunnerConfig, Span
-from tokenmill.runtime.session import ort, share_one_pool
+from tokenmill.runtime.session import use_threads
 from tokenmill.store.spec import own_spec
 
+CHUNK = list(range(256))
 STEPS = {
-    "decode 1 row at 200": [Span(0, 200, [5], 1)],
-    "verify 8 tokens at 200": [Span(0, 200, [5] * 8, 8)],
-    "decode 16 rows at 300": [Span(row, 300, [5], 1) for row in range(16)],
-    "prefill 256 at 0": [Span(0, 0, list(range(256)), 1)],
-    "prefill 256 at 1280": [Span(0, 1280, list(range(256)), 1)],
+    "One row, at 200 tokens": [Span(0, 200, [5], 1)],
+    "The same with 7 draft tokens": [Span(0, 200, [5] * 8, 8)],
+    "16 rows, at 300": [Span(row, 300, [5], 1) for row in range(16)],
+    "Prefill of 256, at 0": [Span(0, 0, CHUNK, 1)],
+    "Prefill of 256, at 1,280": [Span(0, 1280, CHUNK, 1)],
+    "Prefill of 256, at 5,888": [Span(0, 5888, CHUNK, 1)],
+    "One row, at 6,000": [Span(0, 6000, [5], 1)],
 }
+REPEATS = 15
 
 
-def seconds(work, repeats=15):
+def seconds(work, repeats=REPEATS):
     def once():
         began = time.perf_counter()
         work()
@@ -46,47 +50,43 @@ def bandwidth(threads):
         return sum(array.nbytes for array in arrays) / seconds(lambda: list(pool.map(np.max, arrays)), 5)
 
 
-def opened(spec):
-    return Driver(open_runner(spec.layout, RunnerConfig.of(spec, 16, 2048)))
-
-
-def fill(driver, spans):
-    """Computes what comes before the spans. Untouched memory would all be the one page of zeros."""
-    for span in spans:
-        for start in range(0, span.start, 256):
-            driver.run([Span(span.row, start, list(range(min(256, span.start - start))), 0)])
-
-
-def step_times(driver):
-    times = {}
+def step_times(spec, profile=None):
+    """The seconds of each step, and the number of the run that it ended with."""
+    driver = Driver(KernelRunner(RunnerConfig.of(spec, 16, 8192), profile))
+    filled, runs, found = Counter(), 0, {}
     for name, spans in STEPS.items():
-        fill(driver, spans)
-        times[name] = seconds(partial(driver.run, spans))
-    return times
+        for span in spans:  # Untouched memory would all be the one page of zeros.
+            first = filled[span.row] if filled[span.row] <= span.start else 0
+            for start in range(first, span.start, len(CHUNK)):
+                driver.run([Span(span.row, start, CHUNK[: span.start - start], 0)])
+                runs += 1
+            filled[span.row] = span.start
+        runs += REPEATS
+        found[name] = seconds(partial(driver.run, spans)), runs
+    return found
 
 
-def by_operator(spec, spans):
-    options = ort.SessionOptions()
-    with tempfile.TemporaryDirectory() as folder, patch.object(ort, "SessionOptions", lambda: options):
-        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-        driver = opened(spec)
-        fill(driver, spans)
-        for _ in range(6):
-            driver.run(spans)
-        events = json.loads(Path(driver.runner._session.end_profiling()).read_text())
-    began = [event["ts"] for event in events if event["name"] == "model_run"][-5]
-    totals = Counter()
-    for event in (event for event in events if event["cat"] == "Node" and event["ts"] >= began):
-        totals[event["args"]["op_name"]] += event["dur"] / 5000
-    return ", ".join(f"{name} {ms:.1f}" for name, ms in totals.most_common(10))
+def by_operator(spec):
+    with tempfile.TemporaryDirectory() as folder:
+        steps = step_times(spec, Path(folder, "profile"))
+        gc.collect()  # The session writes its profile when it closes.
+        events = json.loads(next(Path(folder).iterdir()).read_text())
+    runs = [event for event in events if event["name"] == "model_run"]
+    totals = {name: Counter() for name in steps}
+    for name, (_, end) in steps.items():
+        began, ended = runs[end - REPEATS]["ts"], runs[end - 1]["ts"] + runs[end - 1]["dur"]
+        for event in (event for event in events if event["cat"] == "Node" and began <= event["ts"] <= ended):
+            totals[name][event["args"]["op_name"]] += event["dur"] / 1000 / REPEATS
+    return totals
 
 
 def main():
-    spec, threads = own_spec(Path(sys.argv[1])), share_one_pool(None)
+    spec, threads = own_spec(Path(sys.argv[1])), use_threads(None)
     print(f"Memory reads at {bandwidth(threads) / 1e9:.0f} GB/s on {threads} threads.")
-    times = step_times(opened(spec))
-    for name, spans in STEPS.items():
-        print(f"{name}: {1000 * times[name]:.1f} ms. While profiled, in ms: {by_operator(spec, spans)}")
+    times, totals = step_times(spec), by_operator(spec)
+    for name, (step, _) in times.items():
+        parts = ", ".join(f"{operator} {ms:.1f}" for operator, ms in totals[name].most_common(3))
+        print(f"{name}: {1000 * step:.2f} ms. While profiled: {parts}")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ _MODULES = (argparse, calendar, difflib, shutil, statistics, tarfile)
 @dataclass(frozen=True)
 class Workload:
     clients: int
-    bodies: list[dict]
+    bodies: list[dict]  # A body's `turns` are further messages, each sent with the conversation so far.
 
 
 class Workloads:
@@ -58,6 +58,21 @@ class Workloads:
         return Workload(
             1, [{"prompt": self.passage(rng, 140), "max_tokens": 128, **SAMPLED} for _ in range(3)]
         )
+
+    def fresh(self, rng):
+        """So hot that the text does not repeat, and n-gram drafts gain nothing."""
+        hot = {**SAMPLED, "temperature": 1.5}
+        return Workload(1, [{"prompt": self.passage(rng, 40), "max_tokens": 128, **hot} for _ in range(3)])
+
+    def deep(self, rng):
+        return Workload(1, [{"prompt": self.passage(rng, 6000), "max_tokens": 128, **SAMPLED}])
+
+    def turns(self, rng):
+        def conversation():
+            later = [self.passage(rng, 40) for _ in range(4)]
+            return {"prompt": self.passage(rng, 200), "turns": later, "max_tokens": 24, **SAMPLED}
+
+        return Workload(8, [conversation() for _ in range(48)])
 
     def long(self, rng):
         return Workload(
