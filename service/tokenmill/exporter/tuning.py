@@ -9,7 +9,6 @@ from tokenmill.exporter.quantize import sensitivity
 from tokenmill.exporter.verify.check import KL_GATES, measure
 from tokenmill.exporter.verify.reference import Passage
 from tokenmill.exporter.writer import Writer
-from tokenmill.memory_hints import return_free_memory
 from tokenmill.store.manifest import PrecisionPlan
 
 _HEADROOM = 0.7  # Of the gate, so that a choice made on one text passes on another.
@@ -28,7 +27,6 @@ def write_weights(
         writer.write(plan, inputs)
         if precision != "int8" or _mean_kl(writer, texts) < _HEADROOM * KL_GATES[precision]:
             return plan
-        return_free_memory()
     raise ExportError("The export does not match transformers, even with every matmul in float.")
 
 

@@ -72,6 +72,7 @@ class Writer:
         return ir.load(self.job.folder / GRAPH)
 
     def open(self) -> Driver:
+        return_free_memory()  # Such as the weights of the runner that was opened before.
         forget_mapped_weights()
         options = self.job.pinned.options
         config = RunnerConfig(
