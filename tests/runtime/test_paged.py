@@ -57,7 +57,9 @@ def test_any_schedule_gives_the_same_answer_with_windows_and_experts(tmp_path):
         "qwen3_moe", **ARCHITECTURES["qwen3_moe"], use_sliding_window=True, sliding_window=24
     )
     folder = tiny.export_here(tiny.save_checkpoint(tmp_path / "checkpoint", model), tmp_path / "out")
-    runner, draft, solo = (tiny.open_folder(folder) for _ in range(3))
+    spec = own_spec(folder)
+    config = RunnerConfig(spec.graph, spec.shape, rows=4, context=256, budget_bytes=2**28)
+    runner, draft, solo = (open_runner("packed", config) for _ in range(3))
     assert [group.window for group in runner.groups] == [24]
     for seed in range(20):
         check_random_schedule(random.Random(seed), runner, draft, solo, longest=200)

@@ -114,7 +114,6 @@ def test_the_errors_advice_repairs_a_folder_of_any_name(made, checkpoint, tmp_pa
 OTHERS = {
     **ANONYMOUS_DAMAGE,
     "later format": lambda folder: (folder / MANIFEST).write_text('{"format_version": 99}'),
-    "sound, but earlier": lambda folder: by_earlier_exporter(folder).rename(folder),
     "only named like a manifest": lambda folder: [
         (folder / "model.onnx").unlink(),
         (folder / MANIFEST).write_text("# My notes"),
@@ -134,6 +133,15 @@ def test_what_is_not_clearly_this_export_is_never_replaced(made, checkpoint, tmp
     before = contents(folder)
     with pytest.raises(TokenmillError):
         quiet().export(request, folder)
+    assert (contents(folder), len(made)) == (before, 1)
+
+
+def test_a_sound_export_of_an_earlier_release_is_kept_without_an_error(made, checkpoint, tmp_path):
+    request, folder = ExportRequest(str(checkpoint)), tmp_path / "mine"
+    quiet().export(request, folder)
+    by_earlier_exporter(folder).rename(folder)
+    before = contents(folder)
+    assert quiet().export(request, folder).folder == folder
     assert (contents(folder), len(made)) == (before, 1)
 
 

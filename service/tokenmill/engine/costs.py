@@ -3,7 +3,7 @@
 The figures are round numbers near the packed layout's step times, which `benchmarks.steps` prints.
 """
 
-_STEP = 28  # To read the weights and start every node, whatever the step holds.
+_STEP = 24  # To read the weights and start every node, whatever the step holds.
 _DOUBLING_DEPTH = 2000  # Where a token's attention costs as much as its matmuls.
 _READ_TOKENS = 300  # How much of a row's cache is read in one unit.
 # A chunk of a prompt delays every stream. It may cost about four bare steps, so that prompts still advance

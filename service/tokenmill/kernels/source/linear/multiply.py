@@ -29,7 +29,16 @@ def multiply(job: Job, task: int) -> None:
         top = first + index * TILE_ROWS
         count = min(TILE_ROWS, end - top)
         for part in range(parts):
-            if job.slices == 1:
+            if job.given.bits == FLOAT_BITS:
+                _float_tile(
+                    job,
+                    top,
+                    count,
+                    panel + part,
+                    _ahead(job, panel + part, index, tiles),
+                    sums + part * _TILE,
+                )
+            elif job.slices == 1:
                 ahead = _ahead(job, panel + part, index, tiles)
                 _tile(job, top, count, panel + part, 0, job.matrices.lines, ahead, sums + part * _TILE)
             else:
@@ -82,6 +91,19 @@ def _tile(
         matrices.panels + (panel * matrices.lines + start) * LANES, end - start, job.given.bits, offsets
     )
     tile(left, right, ahead, sums)
+
+
+@kernel
+def _float_tile(job: Job, top: int, count: int, panel: int, ahead: Prefetch, sums: Pointer) -> None:
+    """Block by block. One long running sum would round away more than the gate for fp32 allows."""
+    totals, block = pointer(sums, float32), stack(_TILE, float32)
+    for start in range(0, job.matrices.lines, LANES):
+        further = Prefetch(ahead.start + start * ahead.pace, ahead.pace)
+        _tile(
+            job, top, count, panel, start, start + LANES, further, pointer(block if start else totals, int32)
+        )
+        for place in range(0, count * LANES if start else 0, LANES):
+            store(totals + place, load(totals + place) + load(block + place))
 
 
 @inline
