@@ -10,7 +10,7 @@ from operator import attrgetter
 from tokenmill.cache.budget import CacheBudget
 from tokenmill.cache.interface import NO_ROW, Cache
 from tokenmill.engine.admission import Admission
-from tokenmill.engine.costs import prefill_allowance, token_cost
+from tokenmill.engine.costs import costs_of
 from tokenmill.engine.fairness import memory_shares
 from tokenmill.engine.prefill import PrefillTurns
 from tokenmill.engine.sequence import Sequence
@@ -157,12 +157,13 @@ class Scheduler:
         """While others are decoding, these may cost only a few of their steps."""
         chunks: list[Work] = []
         prompts: set[Hashable] = set()
-        tokens, allowance = self._prefill_tokens, prefill_allowance(streams)
+        costs = costs_of(self._limits)
+        tokens, allowance = self._prefill_tokens, costs.prefill_allowance(streams)
         least = min(
             tokens, self._limits.max_decode_span + 2
         )  # However deep, a prompt advances by a long span.
         for sequence in self._turns.order(long):
-            cost = token_cost(sequence.computed)
+            cost = costs.of_token(sequence.computed)
             size = int(min(tokens, allowance / cost))
             if chunks and (size < least or not self._limits.mixed_spans):
                 break

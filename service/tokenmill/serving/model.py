@@ -3,6 +3,7 @@
 import logging
 from bisect import bisect_right
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 from tokenmill.cache.budget import CacheBudget
@@ -47,7 +48,7 @@ class Model:
             )
 
         with ThreadPoolExecutor(1) as beside:  # ONNX Runtime loads without the GIL.
-            tokenizer, template = beside.submit(_tokenizer_of, spec), beside.submit(_template_of, spec)
+            tokenizer, template = beside.submit(_indexed_tokenizer, spec), beside.submit(_template_of, spec)
             runner = self._open(spec, asked or spec.shape.context, settings.max_batch)
         library()  # The sampler's, whatever the layout. No request should wait for it to compile.
         self.tokenizer = tokenizer.result()
@@ -95,6 +96,16 @@ def _tokenizer_of(spec: ModelSpec) -> Tokenizer:
     if not (spec.folder / TOKENIZER).is_file():
         raise ModelFolderError(f"{spec.folder} has no tokenizer. To serve it, export it with --tokenizer.")
     return Tokenizer(spec.folder / TOKENIZER, spec.generation.stop_token_ids)
+
+
+def _indexed_tokenizer(spec: ModelSpec) -> Tokenizer:
+    """Indexing holds the GIL for tenths of a second, which would stall a server that is already ready."""
+    tokenizer = _tokenizer_of(spec)
+    with suppress(
+        ValueError
+    ):  # A tokenizer that llguidance cannot read fails only the requests that need it.
+        tokenizer.byte_level  # noqa: B018
+    return tokenizer
 
 
 def _template_of(spec: ModelSpec) -> ChatTemplate | None:

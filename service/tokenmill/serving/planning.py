@@ -59,7 +59,7 @@ class Planner:
             raise InvalidRequestError("prompt", f"asks for {choices} choices, not 1 to {MOST_CHOICES}.")
         grammar = grammar_of(request, self.encoder)
         if request.logprobs is not None:
-            tokenizer.byte_level  # noqa: B018 - Labels need it, and building it would stall the event loop.
+            tokenizer.byte_level  # noqa: B018 - Labels need it, so a failure must come before any output.
         sampling, footprint, tasks = self._sampling(options), Footprint(request), []
         open_ended = options.max_tokens is None and request.default_max_tokens is None
         for prompt in request.prompts:

@@ -3,7 +3,7 @@
 import logging
 from itertools import takewhile
 
-from tokenmill.engine.costs import break_even_chance
+from tokenmill.engine.costs import costs_of
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.draft_model import DraftModel
@@ -37,7 +37,7 @@ class Speculator:
     def propose(self, decoding: list[Generation], step_tokens: int) -> dict[Sequence, list[int]]:
         """Drafts for as long as one more token is likely to save more than it costs."""
         depth = sum([generation.sequence.computed for generation in decoding]) // len(decoding)
-        threshold = 0 if self._limits.padded else break_even_chance(depth, step_tokens)
+        threshold = 0 if self._limits.padded else costs_of(self._limits).break_even_chance(depth, step_tokens)
         longest = self._longest_span
         if not self._limits.mixed_spans:
             longest = min(longest, max(_SHORTEST_CAP, _PADDED_TOKENS // len(decoding)))
